@@ -1,0 +1,1 @@
+"""Measure the network and the model, and plan messages and stages from the measurements."""

@@ -1,0 +1,128 @@
+"""A plan: the measurements, and the settings chosen from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import json
+import os
+import uuid
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from decentsgd.cuts import best_cuts
+from decentsgd.errors import InputError
+from decentsgd.profiling.measurements import LayerProfile, NetworkProfile
+
+FORMAT_VERSION = 1
+_MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Gradients that travel as one message. It starts after the last of them is ready."""
+
+    gradients: tuple[str, ...]
+    size_bytes: int
+    start_after: str
+    wait_before: str
+    start_s: float
+    done_s: float
+
+
+@dataclass(frozen=True)
+class DdpPlan:
+    """DDP's buckets, and the best single size for a torch that takes only one."""
+
+    buckets: tuple[Bucket, ...]
+    single_cap_bytes: int
+    step_s: float
+
+
+@dataclass(frozen=True)
+class GossipPlan:
+    """Gossip's settings and predicted mean step times. They hold for this graph and schedule."""
+
+    graph: str
+    schedule: str
+    piece_bytes: int
+    budget: float
+    matchings_per_step: float
+    exchange_s: float
+    blocking_step_s: float
+    overlapped_step_s: float
+    budget_step_s: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The result of `partition`. Without a measured network, `ddp` and `gossip` are None."""
+
+    network: NetworkProfile | None
+    model: LayerProfile
+    ddp: DdpPlan | None
+    gossip: GossipPlan | None
+    stage_balance: tuple[int, ...] | None
+
+    @property
+    def piece_bytes(self) -> int | None:
+        """The value for `Gossip(piece_bytes=...)`."""
+        return self.gossip.piece_bytes if self.gossip else None
+
+    @property
+    def budget(self) -> float | None:
+        """The largest budget whose traffic overlapped gossip hides behind the compute."""
+        return self.gossip.budget if self.gossip else None
+
+    def balance(self, stages: int) -> list[int]:
+        """The layer counts that make the slowest of `stages` stages fastest, for `Pipeline(balance=...)`."""
+        layers = self.model.layers
+        if not self.model.sequential:
+            raise InputError("only an nn.Sequential can be cut into stages, and the profiled model is not one")
+        if not 1 <= stages <= len(layers):
+            raise InputError(
+                f"cannot cut {len(layers)} layers into {stages} stages; use 1 to {len(layers)} stages"
+            )
+        if self.stage_balance and len(self.stage_balance) == stages:
+            return list(self.stage_balance)
+        costs = [layer.forward_s + layer.backward_s for layer in layers]
+        costs[-1] += self.model.loss_s
+        if self.network is None:
+            return best_cuts(costs, stages)
+        # Activations and their gradients cross a cut in opposite directions at once, like an exchange.
+        transfers = [self.network.exchange.seconds(layer.output_bytes) for layer in layers[:-1]]
+        return best_cuts(costs, stages, transfers)
+
+    def ddp_options(self) -> dict[str, Any]:
+        """Keyword arguments that give `DistributedDataParallel` the planned buckets from its second step."""
+        from torch.nn.parallel import DistributedDataParallel
+
+        if self.ddp is None:
+            return {}
+        # DDP closes a bucket as soon as it reaches its cap, so the exact sizes reproduce the plan.
+        if "bucket_cap_mb_list" in inspect.signature(DistributedDataParallel.__init__).parameters:
+            return {"bucket_cap_mb_list": [bucket.size_bytes / _MIB for bucket in self.ddp.buckets]}
+        cap_mb = self.ddp.single_cap_bytes / _MIB
+        warnings.warn(
+            f"this torch takes one size for all of DDP's buckets, so it gets the best single size "
+            f"({cap_mb:.3g} MiB) instead of the plan's buckets; upgrade torch to use those",
+            stacklevel=2,
+        )
+        return {"bucket_cap_mb": cap_mb}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON, all or nothing. One rank is enough; several do no harm."""
+        target = Path(path)
+        text = json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=1) + "\n"
+        partial = target.parent / f".{uuid.uuid4().hex}.partial"
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                partial.write_text(text, encoding="utf-8")
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot write {target}: {error.strerror}; choose another path") from error

@@ -1,0 +1,114 @@
+"""Reading a plan file back, and refusing one that is damaged, newer, or for another model."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import sys
+import types
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
+
+from decentsgd.errors import InputError
+from decentsgd.profiling.plan import FORMAT_VERSION, Plan
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_REMAKE = "make a new one with python -m decentsgd.profile"
+_EXPECTED = {
+    bool: "true or false",
+    str: "text",
+    int: "a whole number, 0 or more",
+    float: "a finite number, 0 or more",
+}
+
+
+def load_plan(path: str | os.PathLike[str], model: nn.Module) -> Plan:
+    """The plan stored at `path`, which must have been made for `model` (the unsplit one). Needs no MPI."""
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read the plan {path}: {error.strerror}; {_REMAKE}") from error
+    try:
+        stored = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the plan {path} is damaged: it is not JSON ({error}); {_REMAKE}") from error
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if type(version) is not int or version < 1:
+        raise InputError(f"{path} is not a plan: it has no valid format_version; {_REMAKE}")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"the plan {path} has format_version {version}, newer than the {FORMAT_VERSION} that this "
+            f"decentsgd reads; upgrade decentsgd, or {_REMAKE}"
+        )
+    try:
+        plan: Plan = _decode(Plan, stored, "")
+        _check_consistency(plan)
+    except ValueError as error:
+        raise InputError(f"the plan {path} is damaged: {error}; {_REMAKE}") from error
+    difference = _first_difference(plan.model.parameter_shapes, parameter_shapes(model))
+    if difference:
+        raise InputError(f"the plan {path} was made for another model: {difference}; {_REMAKE}")
+    return plan
+
+
+def parameter_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """A model's identity, as far as a plan is concerned."""
+    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+
+
+def _first_difference(planned: dict[str, tuple[int, ...]], actual: dict[str, tuple[int, ...]]) -> str | None:
+    for name, shape in actual.items():
+        if name not in planned:
+            return f"it has no parameter {name}"
+        if planned[name] != shape:
+            return f"{name} has shape {list(planned[name])} there and {list(shape)} here"
+    return next((f"this model has no parameter {name}" for name in planned if name not in actual), None)
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    """Build a value of the annotated type `kind` from JSON, or raise a ValueError that names the key."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is types.UnionType:
+        return None if value is None else _decode(arguments[0], value, where)
+    if origin is tuple:
+        if not isinstance(value, list):
+            raise ValueError(f"{where} should be a list")
+        return tuple(_decode(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(value))
+    if kind in _EXPECTED:
+        accepted = (int, float) if kind is float else (kind,)
+        if type(value) not in accepted or (kind in (int, float) and not 0 <= value <= sys.float_info.max):
+            raise ValueError(f"{where} should be {_EXPECTED[kind]}, not {json.dumps(value)[:40]}")
+        return kind(value)
+    if not isinstance(value, dict):
+        raise ValueError(f"{where} should be an object")
+    if origin is dict:
+        return {key: _decode(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
+    hints, fields = get_type_hints(kind), {}
+    for field in dataclasses.fields(kind):
+        key = f"{where}.{field.name}".lstrip(".")
+        if field.name not in value:
+            raise ValueError(f"{key} is missing")
+        fields[field.name] = _decode(hints[field.name], value[field.name], key)
+    return kind(**fields)
+
+
+def _check_consistency(plan: Plan) -> None:
+    layers, balance = plan.model.layers, plan.stage_balance
+    if not layers or not plan.model.gradients:
+        raise ValueError("model.layers or model.gradients is empty")
+    if balance is not None and (sum(balance) != len(layers) or 0 in balance):
+        raise ValueError(f"stage_balance should be positive counts that add up to {len(layers)}")
+    if plan.gossip and not 0 < plan.gossip.budget <= 1:
+        raise ValueError(f"gossip.budget should be above 0 and at most 1, not {plan.gossip.budget}")
+    if plan.gossip and not plan.gossip.piece_bytes:
+        raise ValueError("gossip.piece_bytes should be above 0")
+    if plan.ddp:
+        sizes = {gradient.name: gradient.size_bytes for gradient in plan.model.gradients}
+        if [name for bucket in plan.ddp.buckets for name in bucket.gradients] != list(sizes):
+            raise ValueError("ddp.buckets should hold each of model.gradients once, in order")
+        for index, bucket in enumerate(plan.ddp.buckets):
+            if bucket.size_bytes != sum(sizes[name] for name in bucket.gradients):
+                raise ValueError(f"ddp.buckets[{index}].size_bytes is not the size of its gradients")
