@@ -1,0 +1,7 @@
+"""The built-in data sets, and ways to split one between ranks. Importing this package loads no torch."""
+
+from decentsgd.data.catalog import NAMES, describe, load
+from decentsgd.data.samples import Data
+from decentsgd.data.splits import check_split, split
+
+__all__ = ["NAMES", "Data", "check_split", "describe", "load", "split"]

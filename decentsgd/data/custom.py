@@ -1,0 +1,118 @@
+"""A user's own data set, from a factory that returns (train, test) torch datasets."""
+
+import inspect
+import operator
+import socket
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+
+from decentsgd.data.on_demand import OnDemand, as_input, seeded
+from decentsgd.data.samples import Data, Labels
+from decentsgd.data.together import Gather, agreed
+from decentsgd.errors import InputError
+from decentsgd.factories import load_factory
+
+_SPOT_CHECKS = 32
+
+
+def load_custom(name: str, root: Path, gather: Gather) -> Data:
+    """Collective. The factory may download, so the first rank calls it, then each host's first, then all."""
+    me = socket.gethostname(), uuid.uuid4().hex
+    everybody = [who for _, who in sorted(gather(me).items())]
+    first_on_my_host = next(who for who in everybody if who[0] == me[0])
+    my_turn = 0 if me == everybody[0] else 1 if me == first_on_my_host else 2
+    for _ in range(my_turn):
+        agreed(lambda: None, gather)
+    data = agreed(lambda: _build(name, root), gather)
+    for _ in range(my_turn, 2):
+        agreed(lambda: None, gather)
+    return data
+
+
+def _build(name: str, root: Path) -> Data:
+    # One seed on all ranks, so that a random_split or generated data comes out the same everywhere.
+    with seeded(0):
+        parts = _call(name, load_factory(name), root)
+        if not isinstance(parts, tuple | list) or len(parts) != 2:
+            raise InputError(f"{name} returned {type(parts).__name__}, not a pair (train, test) of datasets")
+        train, test = parts
+        shape = _input_shape(f"the training set of {name}", train)
+        _input_shape(f"the test set of {name}", test)
+        train_labels = _labels(f"the training set of {name}", train)
+        test_labels = _labels(f"the test set of {name}", test)
+    classes = int(max(train_labels.max(), test_labels.max())) + 1
+    return Data(name, shape, classes, OnDemand(train, train_labels), OnDemand(test, test_labels), name)
+
+
+def _call(name: str, factory: Callable[..., Any], root: Path) -> Any:
+    signature = inspect.signature(factory)
+    arguments = {key: str(root) for key in ("root", "data_root") if key in signature.parameters}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(
+            f"cannot call the data factory {name}: {error}; it may ask for root by name"
+        ) from None
+    return factory(**arguments)
+
+
+def _input_shape(what: str, dataset: Any) -> tuple[int, ...]:
+    if isinstance(dataset, IterableDataset) or not all(
+        hasattr(dataset, m) for m in ("__len__", "__getitem__")
+    ):
+        raise InputError(
+            f"{what} is a {type(dataset).__name__}; to be split between ranks it needs len() and indexing"
+        )
+    if len(dataset) == 0:
+        raise InputError(f"{what} is empty")
+    sample = dataset[0]
+    if not isinstance(sample, tuple | list) or len(sample) != 2:
+        raise InputError(f"{what} yields {type(sample).__name__}, not pairs (input, label)")
+    try:
+        return tuple(as_input(sample[0]).shape)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"{what} has inputs of type {type(sample[0]).__name__}; make them tensors, for instance with "
+            "torchvision's ToTensor"
+        ) from None
+
+
+def _labels(what: str, dataset: Any) -> Labels:
+    """Reading every sample is slow for images on disk, so take listed labels if they pass a spot check."""
+
+    def read(index: int) -> int:
+        label = dataset[index][1]
+        try:
+            return operator.index(label)
+        except TypeError:
+            raise InputError(
+                f"sample {index} of {what} has the label {label!r}; labels are integers"
+            ) from None
+
+    labels = _listed_labels(dataset)
+    spots = np.random.default_rng(0).permutation(len(dataset))[:_SPOT_CHECKS].tolist()
+    if labels is None or any(read(index) != labels[index] for index in spots):
+        labels = np.array([read(index) for index in range(len(dataset))], np.int64)
+    if labels.min() < 0:
+        raise InputError(f"{what} has the label {labels.min()}; number the classes from 0")
+    return labels
+
+
+def _listed_labels(dataset: Any) -> Labels | None:
+    if isinstance(dataset, Subset):
+        whole = _listed_labels(dataset.dataset)
+        return None if whole is None else whole[np.asarray(dataset.indices, np.int64)]
+    if isinstance(dataset, ConcatDataset):
+        parts = [labels for part in dataset.datasets if (labels := _listed_labels(part)) is not None]
+        return np.concatenate(parts) if len(parts) == len(dataset.datasets) else None
+    if getattr(dataset, "target_transform", None) is not None:
+        return None
+    listed = np.asarray(
+        dataset.tensors[-1] if isinstance(dataset, TensorDataset) else getattr(dataset, "targets", ())
+    )
+    return listed.astype(np.int64) if listed.shape == (len(dataset),) and listed.dtype.kind in "iu" else None

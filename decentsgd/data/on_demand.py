@@ -1,0 +1,85 @@
+"""Samples that are made one at a time by a torch dataset, in worker processes if asked."""
+
+import contextlib
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from decentsgd.data.samples import Labels, Request, Samples
+from decentsgd.errors import InputError
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global CPU generators, which transforms draw from, and put them back afterwards."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    for_python, for_numpy, for_torch = np.random.SeedSequence(seed).generate_state(3).tolist()
+    random.seed(for_python)
+    np.random.seed(for_numpy)
+    torch.default_generator.manual_seed(for_torch)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def as_input(value: Any) -> torch.Tensor:
+    """A sample's input as a tensor. NumPy's default of float64 would not fit a float32 model."""
+    tensor = torch.as_tensor(value)
+    return tensor.to(torch.get_default_dtype()) if tensor.dtype == torch.float64 else tensor
+
+
+class OnDemand(Samples):
+    """Takes inputs from `dataset[i][0]`, or from `augmented[i][0]` for a batch that has a seed."""
+
+    def __init__(self, dataset: Any, labels: Labels, augmented: Any = None) -> None:
+        self.labels = labels
+        self._maker = _BatchMaker(dataset, dataset if augmented is None else augmented, labels)
+
+    def _serve(
+        self, requests: Iterable[Request], workers: int
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        # Without a generator of its own, DataLoader draws its workers' seed from the global one.
+        loader = DataLoader(
+            self._maker, batch_size=None, sampler=requests, num_workers=workers, generator=torch.Generator()
+        )
+        for batch in loader:
+            if isinstance(batch, InputError):
+                raise batch
+            inputs, labels = batch
+            yield inputs, labels
+
+
+class _BatchMaker(Dataset[Any]):
+    """A dataset whose items are whole batches, so that one does not depend on the worker that makes it."""
+
+    def __init__(self, plain: Any, augmented: Any, labels: Labels) -> None:
+        self._plain, self._augmented, self._labels = plain, augmented, labels
+
+    def __getitem__(self, request: Request) -> tuple[torch.Tensor, torch.Tensor] | InputError:
+        indices, seed = request
+        try:
+            with seeded(0 if seed is None else seed):
+                inputs = _stack(self._plain if seed is None else self._augmented, indices.tolist())
+        except InputError as error:
+            return error  # Raised in a worker, it would come back with a traceback pasted into its message.
+        return inputs, torch.from_numpy(self._labels[indices])
+
+
+def _stack(dataset: Any, indices: list[int]) -> torch.Tensor:
+    if not indices:
+        return _stack(dataset, [0])[:0]
+    inputs = [as_input(dataset[index][0]) for index in indices]
+    for index, tensor in zip(indices, inputs, strict=True):
+        if tensor.shape != inputs[0].shape:
+            raise InputError(
+                f"sample {index} has shape {tuple(tensor.shape)} but sample {indices[0]} has "
+                f"{tuple(inputs[0].shape)}; resize or pad them to one shape in the dataset"
+            )
+    return torch.stack(inputs)
