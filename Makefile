@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+OPEN_MPI := $(CURDIR)/.venv-openmpi/bin
+SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+RANK_TESTS := python -m pytest -q --with-mpi -p no:cacheprovider tests/ranks
+
+.PHONY: run test test-openmpi lint bench
+
+run: .venv/installed
+	$(BIN)/mpirun -np 8 $(BIN)/python -m decentsgd.train $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest -q tests/unit tests/jobs
+	timeout 1200 $(BIN)/mpiexec -n 8 $(BIN)/$(RANK_TESTS)
+
+test-openmpi: .venv-openmpi/installed
+	timeout 1200 $(OPEN_MPI)/mpiexec --oversubscribe --allow-run-as-root --bind-to none -n 8 $(OPEN_MPI)/$(RANK_TESTS)
+	$(OPEN_MPI)/python -m pytest -q tests/jobs
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy decentsgd
+
+bench: .venv-openmpi/installed
+	$(BIN)/pip install --quiet --no-deps decent-dp
+	$(OPEN_MPI)/python benchmarks/speed.py
+
+.venv/installed: setup.cfg setup.py
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[mpich]'
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[mpich,dev]'
+	touch $@
+
+# The two MPI wheels cannot share a folder. This environment holds Open MPI and borrows the rest from .venv.
+.venv-openmpi/installed: .venv/installed-dev
+	$(BIN)/python -m venv .venv-openmpi
+	$(OPEN_MPI)/pip install --quiet 'openmpi>=5.0.8,<6'
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(OPEN_MPI)/python $(SITE))/borrowed.pth"
+	touch $@

@@ -1,0 +1,21 @@
+"""Decentralized SGD for PyTorch over MPI. Importing this package loads neither MPI nor torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from decentsgd.errors import Disconnected, InputError, PeerTimeout
+from decentsgd.world import World, init
+
+if TYPE_CHECKING:
+    from decentsgd.gossip import Gossip
+
+__version__ = "0.1.0"
+__all__ = ["Disconnected", "Gossip", "InputError", "PeerTimeout", "World", "__version__", "init"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Gossip":
+        return import_module("decentsgd.gossip").Gossip
+    if name in ("algorithms", "graph_manager", "optim", "pipeline", "profiling"):
+        return import_module(f"decentsgd.{name}")
+    raise AttributeError(f"module 'decentsgd' has no attribute {name!r}")

@@ -1,0 +1,138 @@
+"""Ending the whole job when one rank fails, where plain MPI would leave the others waiting for ever."""
+
+import atexit
+import builtins
+import os
+import signal
+import sys
+import threading
+import time
+from types import TracebackType
+from typing import Any, NoReturn
+
+from decentsgd.errors import InputError
+from decentsgd.transport import waiting
+from decentsgd.transport.mpi import fault_tolerant, is_death, is_revoked, load_mpi
+
+_GRACE_S = 3.0  # how long a failing rank waits to see whether all ranks are leaving anyway
+_exit_code: object = None
+
+
+class _Exit(SystemExit):
+    """Notes its code when the interpreter reads it: that is, only when nobody caught the exit."""
+
+    @property
+    def code(self) -> Any:  # type: ignore[override]
+        global _exit_code
+        code = self.args[0]
+        if sys._getframe().f_back is None:
+            _exit_code = code
+        return code
+
+
+def install(comm: Any) -> None:
+    """Make an uncaught exception or a non-zero exit end all ranks. Collective; the first call counts."""
+    if waiting.roll_call is not None or comm.size == 1:
+        return
+    waiting.roll_call = waiting.RollCall(comm)
+    report, pid = sys.excepthook, os.getpid()
+
+    def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if os.getpid() != pid or load_mpi().Is_finalized():
+            report(kind, error, trace)
+        elif is_revoked(error):  # another rank has failed, and has said why
+            _end_job(1)
+        elif isinstance(error, InputError):
+            if comm_rank > 0:  # all ranks raise these: leave the telling to the first
+                _linger(_GRACE_S)
+            report(kind, error, trace)
+            _end_job(2, "was given bad input")
+        else:
+            report(kind, error, trace)
+            _end_job(1, f"failed with {kind.__name__}")
+
+    def exit(code: object = None) -> NoReturn:
+        raise _Exit(code)
+
+    comm_rank = comm.rank
+    sys.excepthook = on_exception
+    sys.exit = builtins.exit = builtins.quit = exit  # type: ignore[assignment]
+    atexit.register(lambda: os.getpid() == pid and _at_exit())  # forked data loaders are no ranks
+
+
+def leave_together() -> None:
+    """Return once all live ranks have called this. Meanwhile, ranks that wait for this one are told so."""
+    if not _all_leave(float("inf")):
+        _end_job(1)
+
+
+def _at_exit() -> None:
+    if load_mpi().Is_finalized():
+        return
+    if not _exit_code:
+        leave_together()
+    elif not _all_leave(_GRACE_S):
+        code = _exit_code if isinstance(_exit_code, int) else 1
+        _end_job(code, f"exited with code {code}")
+
+
+def _all_leave(patience: float) -> bool:
+    roll = waiting.roll_call
+    if roll is None:
+        return True
+    _flush()
+    deadline = time.monotonic() + patience
+    try:
+        flag = bytearray(4)
+        request = roll.comm.Iagree([flag, load_mpi().INT]) if fault_tolerant() else roll.comm.Ibarrier()
+        while not request.Test():
+            if time.monotonic() > deadline:
+                return False
+            roll.listen(exiting=True)
+            time.sleep(0.005)
+    except Exception as error:
+        if is_revoked(error):
+            _end_job(1)
+        if not is_death(error):
+            raise
+    return True
+
+
+def _linger(seconds: float) -> None:
+    """Sleep, but join in at once if another rank ends a fault-tolerant job."""
+    assert waiting.roll_call is not None
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        try:
+            waiting.roll_call.listen()
+        except Exception as error:
+            if is_revoked(error):
+                _end_job(2)
+            raise
+        time.sleep(0.01)
+
+
+def _end_job(code: int, reason: str | None = None) -> NoReturn:
+    MPI = load_mpi()
+    if reason is not None:
+        sys.stderr.write(f"decentsgd: rank {MPI.COMM_WORLD.rank} {reason}; ending the job\n")
+    _flush()
+    if not fault_tolerant():
+        time.sleep(0.2)  # the launcher drops output that it has not forwarded by the time of an abort
+        MPI.COMM_WORLD.Abort(code)
+    # Under ULFM, Abort ends only its caller. A revoked communicator brings each rank here from its next wait.
+    # Should one never come, death by a signal is the only exit that the launcher notices.
+    watchdog = threading.Timer(20, os.kill, (os.getpid(), signal.SIGKILL))
+    watchdog.start()
+    assert waiting.roll_call is not None
+    waiting.roll_call.comm.Revoke()
+    MPI.COMM_WORLD.Revoke()
+    waiting.roll_call.comm.Shrink()
+    MPI.Finalize()
+    os._exit(code)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None and not stream.closed:
+            stream.flush()

@@ -1,0 +1,68 @@
+"""Decisions that all ranks reach alike: a vote, and under ULFM who is still alive."""
+
+from __future__ import annotations
+
+from array import array
+from typing import Any
+
+from decentsgd.transport.mpi import is_death, load_mpi, ranks_in
+from decentsgd.transport.waiting import wait_until
+
+
+class Vote:
+    """A question in flight: did any rank say yes?"""
+
+    def __init__(self, owner: Membership, flag: bool) -> None:
+        MPI = load_mpi()
+        self.saw_death = False
+        self._owner = owner
+        self._nobody = array("i", [not flag])
+        self._request = (
+            owner.comm.Iagree(self._nobody)
+            if owner.survive
+            else owner.comm.Iallreduce(MPI.IN_PLACE, self._nobody, MPI.MIN)
+        )
+
+    def result(self, what: str, timeout: float | None = None) -> bool:
+        """Wait for the answer. Ranks found dead on the way leave `members`, on all ranks alike."""
+        if self._request is not None:
+            try:
+                wait_until(self._request.Test, timeout or self._owner.timeout, what)
+            except Exception as error:
+                if not (self._owner.survive and is_death(error)):
+                    raise
+                self.saw_death = True
+                self._owner.drop_the_dead()
+            self._request = None
+        return not self._nobody[0]
+
+
+class Membership:
+    """The live ranks of a communicator. They keep their numbers; only votes run on a shrunk copy."""
+
+    def __init__(self, comm: Any, timeout: float, survive: bool) -> None:
+        self.comm = self._whole = comm
+        self.timeout = timeout
+        self.survive = survive
+        self.members = list(range(comm.size))
+        self._latest: Vote | None = None
+
+    def vote(self, flag: bool) -> Vote:
+        if self.survive and self._latest is not None:  # it may yet replace the communicator
+            self._latest.result("to agree on who is alive")
+        self._latest = Vote(self, flag)
+        return self._latest
+
+    def confirm(self, complete: bool, what: str, timeout: float | None = None) -> bool:
+        """Whether a collective was complete on every live rank. If not, the dead are dropped."""
+        if not self.survive:
+            return True
+        vote = self.vote(not complete)
+        incomplete = vote.result(what, timeout)
+        if incomplete and not vote.saw_death:
+            self.drop_the_dead()
+        return not (incomplete or vote.saw_death)
+
+    def drop_the_dead(self) -> None:
+        self.comm = self.comm.Shrink()
+        self.members = ranks_in(self._whole, self.comm.Get_group())
