@@ -1,0 +1,79 @@
+"""Building a schedule by name, and restoring one from its state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+import networkx as nx
+
+from decentsgd.errors import InputError
+from decentsgd.graph_manager.cycle import Cycle
+from decentsgd.graph_manager.fixed import Fixed, build_fixed
+from decentsgd.graph_manager.graphs import load_graph, whole_number
+from decentsgd.graph_manager.matcha import Matcha, build_matcha
+from decentsgd.graph_manager.matchings import is_complete
+from decentsgd.graph_manager.one_peer import build_one_peer
+from decentsgd.graph_manager.planned import build_planned
+from decentsgd.graph_manager.rotation import Rotation
+from decentsgd.graph_manager.schedule import FORMAT_VERSION, Schedule, Solved, header
+
+BUILDERS: dict[str, Callable[[nx.Graph, float, int], Solved]] = {
+    "fixed": build_fixed,
+    "matcha": build_matcha,
+    "one-peer": build_one_peer,
+    "planned": build_planned,
+}
+SCHEDULES = tuple(BUILDERS)
+KINDS: dict[str, type[Solved]] = {"cycle": Cycle, "fixed": Fixed, "matcha": Matcha}
+
+
+def build_schedule(
+    graph: nx.Graph | Sequence[nx.Graph], name: str | None = None, *, budget: float = 1.0, seed: int = 0
+) -> Schedule:
+    """Solves the schedule ``name`` for a graph, or for a list of graphs that take turns step by step.
+
+    None means one-peer on a complete graph and planned on any other. ``budget``, in (0, 1], is the share of
+    the schedule's full traffic. Linear algebra differs in the last bit between hosts, so solve on one rank
+    and give the others its `Schedule.state_dict`.
+    """
+    if name is not None and name not in SCHEDULES:
+        raise InputError(f"there is no schedule {name!r}; choose from {', '.join(SCHEDULES)}")
+    budget, seed = checked_budget(budget), whole_number(seed, "the seed")
+    graphs = [load_graph(each) for each in (graph if isinstance(graph, list | tuple) else [graph])]
+    if len(sizes := sorted({len(each) for each in graphs})) != 1:
+        raise InputError(f"a rotation needs one or more graphs of one size, and got the sizes {sizes}")
+    name = name or ("one-peer" if all(map(is_complete, graphs)) else "planned")
+    parts = [BUILDERS[name](each, budget, seed + index) for index, each in enumerate(graphs)]
+    if len(parts) == 1:
+        return parts[0]
+    state = header("rotation", name, graphs, budget, seed)
+    return Rotation(state | {"parts": [part.state_dict() for part in parts]}, parts)
+
+
+def restore_schedule(state: dict[str, Any]) -> Schedule:
+    """The schedule that gave this `Schedule.state_dict`, step for step. Nothing is solved again."""
+    try:
+        return _restore(state)
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+        raise InputError(f"this is not the state of a schedule, or it is damaged ({error!r})") from None
+
+
+def checked_budget(budget: Any) -> float:
+    if not isinstance(budget, Real) or not 0 < float(budget) <= 1:
+        raise InputError(f"the budget is a fraction above 0 and at most 1, such as 0.5, not {budget!r}")
+    return float(budget)
+
+
+def _restore(state: dict[str, Any]) -> Solved:
+    if state["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"this schedule was saved in format {state['format_version']}, and this version of decentsgd "
+            f"reads up to format {FORMAT_VERSION}; upgrade decentsgd"
+        )
+    if state["kind"] == "rotation":
+        return Rotation(state, [_restore(part) for part in state["parts"]])
+    return KINDS[state["kind"]](state)

@@ -1,0 +1,84 @@
+"""How the covariance of the ranks' disagreement evolves under a cycle of rounds.
+
+Every step adds independent unit noise to each rank and then mixes: ``C <- W (C + I - J) W^T``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from math import ceil
+
+import numpy as np
+from scipy import sparse
+
+from decentsgd.graph_manager.rounds import Round
+
+
+class Mixer:
+    """A round as an operator on matrices. It touches only the ranks that take part, which on a star is two."""
+
+    def __init__(self, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, size: int) -> None:
+        ranks = np.arange(size)
+        own = 1 - np.bincount(targets, weights, size)
+        places = np.append(targets, ranks), np.append(sources, ranks)
+        self._matrix = sparse.csr_array((np.append(weights, own), places), shape=(size, size))
+        self._few = np.unique(targets) if 4 * len(targets) <= size else None
+        if self._few is not None:
+            self._matrix = self._matrix[self._few]
+
+    @staticmethod
+    def of(round_: Round, size: int) -> Mixer:
+        sources, targets, weights = map(np.array, zip(*round_.arcs, strict=True))
+        return Mixer(sources, targets, weights, size)
+
+    def left(self, matrix: np.ndarray) -> np.ndarray:
+        """``W X``; the argument may be overwritten."""
+        if self._few is None:
+            return self._matrix @ matrix
+        matrix[self._few] = self._matrix @ matrix
+        return matrix
+
+    def both(self, symmetric: np.ndarray) -> np.ndarray:
+        """``W X W^T``; the argument may be overwritten."""
+        half = self._matrix @ symmetric
+        if self._few is None:
+            return self._matrix @ half.T
+        half[:, self._few] = self._matrix @ half.T
+        symmetric[self._few], symmetric[:, self._few] = half, half.T
+        return symmetric
+
+
+def add_noise(covariance: np.ndarray, amount: float) -> None:
+    if amount:
+        covariance -= amount / len(covariance)
+        covariance[np.diag_indices(len(covariance))] += amount
+
+
+def gaps(count: int, rate: Fraction) -> list[int]:
+    """For each of the first rounds of a cycle, how many steps have begun since the round before it."""
+    return [ceil((k + 1) / rate) - ceil(k / rate) for k in range(count)]
+
+
+def steady_state(mixers: Sequence[Mixer], noise: Sequence[float], size: int) -> tuple[float, np.ndarray]:
+    """For rounds that repeat for ever, each after its amount of noise: the mean of ``trace(C) / n`` over
+    the ends of rounds, weighted by the noise that follows, and C at the end of a period.
+    """
+    period, added = np.eye(size) - 1 / size, np.zeros((size, size))
+    for mixer, amount in zip(mixers, noise, strict=True):
+        add_noise(added, amount)
+        period, added = mixer.left(period), mixer.both(added)
+    # C = P C P^T + Q, summed by doubling the number of periods.
+    for _ in range(64):
+        if np.vdot(period, period) < 1e-10:
+            break
+        added = added + period @ added @ period.T
+        period = period @ period
+    else:
+        return float("inf"), added
+    covariance, total = added, 0.0
+    for mixer, amount, following in zip(mixers, noise, [*noise[1:], noise[0]], strict=True):
+        add_noise(covariance, amount)
+        covariance = mixer.both(covariance)
+        total += following * np.trace(covariance)
+    return total / sum(noise) / size, covariance

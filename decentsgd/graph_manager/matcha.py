@@ -1,0 +1,84 @@
+"""The MATCHA schedule (Wang et al., arXiv 1905.09435): each matching is on with its own probability."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import networkx as nx
+import numpy as np
+from scipy import optimize
+
+from decentsgd.graph_manager.connectivity import maximise_connectivity
+from decentsgd.graph_manager.laplacians import Laplacians
+from decentsgd.graph_manager.matchings import decompose
+from decentsgd.graph_manager.rounds import Round, Union, paired
+from decentsgd.graph_manager.schedule import Solved, header
+
+
+class Matcha(Solved):
+    """Step t is ``W = I - alpha * (sum of the Laplacians of the matchings drawn for (seed, t))``."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        super().__init__(state)
+        self.matchings = [[(u, v) for u, v in matching] for matching in state["matchings"]]
+        self.probabilities = np.array(state["probabilities"], dtype=float)
+        self.probabilities.flags.writeable = False
+        self.alpha: float = state["alpha"]
+        self.rho: float = state["rho"]
+        #: The algebraic connectivity of the expected graph, and a proven bound on the best possible.
+        self.lambda2: float = state["lambda2"]
+        self.lambda2_bound: float = state["lambda2_bound"]
+        self.constant = len(self.matchings) <= 1 or bool((self.probabilities == 1).all())
+        self._parts = [paired((u, v, self.alpha) for u, v in matching) for matching in self.matchings]
+        self._limits = [int(p * 2**64) for p in state["probabilities"]]
+
+    def rounds_at(self, t: int) -> Sequence[Round]:
+        # A hash, because its output is the same in every version of every library, on every host.
+        count = len(self._parts)
+        draws = struct.unpack(f"<{count}Q", hashlib.shake_128(b"%d %d" % (self.seed, t)).digest(8 * count))
+        on = [part for part, draw, p in zip(self._parts, draws, self._limits, strict=True) if draw < p]
+        return (Union(on),) if on else ()
+
+    @property
+    def matchings_per_step(self) -> float:
+        return float(self.probabilities.sum())
+
+
+def build_matcha(graph: nx.Graph, budget: float, seed: int) -> Matcha:
+    matchings = decompose(graph)
+    probabilities, lambda2, bound, alpha, rho = np.zeros(0), 0.0, 0.0, 0.0, 0.0
+    if matchings:
+        laplacians = Laplacians(matchings, len(graph))
+        probabilities, lambda2, bound = maximise_connectivity(laplacians, budget)
+        alpha, rho = best_weight(laplacians, probabilities)
+    solution = {
+        "matchings": [[list(edge) for edge in matching] for matching in matchings],
+        "probabilities": probabilities.tolist(),
+        "alpha": alpha,
+        "rho": rho,
+        "lambda2": lambda2,
+        "lambda2_bound": bound,
+    }
+    return Matcha(header("matcha", "matcha", [graph], budget, seed) | solution)
+
+
+def best_weight(laplacians: Laplacians, probabilities: np.ndarray) -> tuple[float, float]:
+    """The alpha that minimises ``rho = lambda_max(E[W^T W] - J)``, a convex function, and that rho."""
+    # The search is on (rho - 1) / scale: at a tiny budget rho itself differs from 1 only by rounding.
+    scale = probabilities.max()
+    mean = laplacians.sum(probabilities / scale)
+    square = scale * (mean @ mean) + 2 * laplacians.sum(probabilities / scale * (1 - probabilities))
+    # Past this weight the diagonal alone shows that rho exceeds 1.
+    largest = 2 * np.min(mean.diagonal() / square.diagonal())
+    shift = 2 * largest * np.trace(mean) / laplacians.size  # moves the constant vector out of the way
+
+    def excess(alpha: float) -> float:
+        return float(np.linalg.eigvalsh(alpha**2 * square - 2 * alpha * mean - shift)[-1])
+
+    best = optimize.minimize_scalar(
+        excess, bounds=(0, largest), method="bounded", options={"xatol": 1e-7 * largest}
+    )
+    return float(best.x), max(0.0, float(1 + scale * best.fun))

@@ -1,0 +1,35 @@
+"""A different graph at every step, as in the full AL-DSGD (He et al., arXiv 2405.11389)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from decentsgd.graph_manager.cycle import Cycle
+from decentsgd.graph_manager.rounds import Round
+from decentsgd.graph_manager.schedule import Solved
+
+
+class Rotation(Solved):
+    """Step t belongs to graph ``t % G``.
+
+    Each graph's schedule counts only its own steps. On one common clock, a budget of 1/2 over two graphs
+    would silence one of them for good.
+    """
+
+    def __init__(self, state: dict[str, Any], parts: Sequence[Solved]) -> None:
+        super().__init__(state)
+        self.parts = tuple(parts)
+        # Staggered clocks: otherwise at a low budget all graphs would talk in one burst.
+        self._offsets = [
+            int(index / (len(parts) * part.rate)) if isinstance(part, Cycle) and part.rate else 0
+            for index, part in enumerate(parts)
+        ]
+
+    def rounds_at(self, t: int) -> Sequence[Round]:
+        turn, index = divmod(t, len(self.parts))
+        return self.parts[index].rounds_at(turn + self._offsets[index])
+
+    @property
+    def matchings_per_step(self) -> float:
+        return sum(part.matchings_per_step for part in self.parts) / len(self.parts)

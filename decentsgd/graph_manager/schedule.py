@@ -1,0 +1,107 @@
+"""What every schedule offers, and what the built-in ones share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import networkx as nx
+import numpy as np
+
+from decentsgd.errors import InputError
+from decentsgd.graph_manager.graphs import pack_graph, unpack_graph
+from decentsgd.graph_manager.rounds import Matching, Round
+
+FORMAT_VERSION = 1
+SAMPLED_STEPS = 240
+
+
+class Schedule(ABC):
+    """Who talks at each step, and with which weights. A subclass supplies `rounds_at` and nothing else."""
+
+    #: The number of ranks. Gossip fills it in when a subclass leaves it None.
+    size: int | None = None
+    name: str = "custom"
+    budget: float = 1.0
+    seed: int = 0
+    #: Whether all rounds of all steps are one and the same matrix.
+    constant: bool = False
+
+    @abstractmethod
+    def rounds_at(self, t: int) -> Sequence[Round]:
+        """The rounds of step ``t`` (from 0), which run one after another; none on a silent step.
+
+        It must be a pure function of ``t``: every rank asks it separately, and asks again after a resume.
+        """
+
+    @property
+    def graphs(self) -> tuple[nx.Graph, ...]:
+        """The graphs that the schedule was built for; none for a user's own."""
+        return ()
+
+    @property
+    def matchings_per_step(self) -> float:
+        """The long-run mean; for a user's own schedule, the mean over its first 240 steps."""
+        return sum(len(self.matchings_at(t)) for t in range(SAMPLED_STEPS)) / SAMPLED_STEPS
+
+    def matchings_at(self, t: int) -> list[Matching]:
+        """The matchings that step ``t`` uses, in order."""
+        return [matching for round_ in self.rounds_at(t) for matching in round_.matchings]
+
+    def matrix(self, t: int) -> np.ndarray:
+        """The dense W for which step ``t`` is ``x <- W x``."""
+        if self.size is None:
+            raise InputError(f"{type(self).__name__} does not know the number of ranks; set its `size`")
+        matrix = np.eye(self.size)
+        for round_ in self.rounds_at(t):
+            matrix = round_.matrix(self.size) @ matrix
+        return matrix
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """What `restore_schedule` needs, in Python's builtin types; None for a user's own schedule."""
+        return None
+
+
+class Solved(Schedule):
+    """A built-in schedule. It is made from its state alone, so a restored one is the same by construction."""
+
+    size: int
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._state = state
+        self._graphs: tuple[nx.Graph, ...] = ()
+        self.name, self.size = state["name"], state["size"]
+        self.budget, self.seed = state["budget"], state["seed"]
+
+    @property
+    def graphs(self) -> tuple[nx.Graph, ...]:
+        # Made on demand: a large complete graph takes far more memory than its schedule.
+        if not self._graphs:
+            self._graphs = tuple(unpack_graph(packed, self.size) for packed in self._state["graphs"])
+        return self._graphs
+
+    def state_dict(self) -> dict[str, Any]:
+        return _copied(self._state)
+
+    def __repr__(self) -> str:
+        return f"<{self.name} schedule for {self.size} ranks at budget {self.budget:g}>"
+
+
+def header(kind: str, name: str, graphs: Sequence[nx.Graph], budget: float, seed: int) -> dict[str, Any]:
+    """The part of a state that every built-in schedule has. ``kind`` names the class that replays it."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "kind": kind,
+        "name": name,
+        "size": len(graphs[0]),
+        "budget": budget,
+        "seed": seed,
+        "graphs": [pack_graph(graph) for graph in graphs],
+    }
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if isinstance(value, list) else value

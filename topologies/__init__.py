@@ -1,0 +1,1 @@
+"""The six graphs of the MATCHA paper, as data files."""
