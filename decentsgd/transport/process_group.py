@@ -1,0 +1,139 @@
+"""torch.distributed groups started from an MPI communicator.
+
+They are private: none becomes the default group or needs one, so a user's own `init_process_group` and
+`destroy_process_group` may come before or after.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import socket
+import struct
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _world
+
+from decentsgd.errors import InputError
+from decentsgd.transport.channel import Channel
+from decentsgd.transport.mpi_backend import MpiGroup
+
+BACKENDS = ("mpi", "gloo", "nccl")
+_LOOPBACK = "127.0.0.1"
+_SIOCGIFADDR = 0x8915  # Linux: the IPv4 address of an interface
+
+
+def open_group(
+    comm: Any, backend: str, *, timeout: float = 600.0, device: torch.device | str = "cpu"
+) -> dist.ProcessGroup:
+    """Start a group on the ranks of `comm`, numbered as there. All of them call it.
+
+    `device` is where the group's tensors live. In torch's calls, `src` and `dst` are ranks of COMM_WORLD
+    and `group_src` and `group_dst` are ranks of `comm`.
+    """
+    device = torch.device(device)
+    channel = Channel(comm, timeout=timeout)
+    try:
+        mine = (backend, _refusal(backend, device), _host())
+        backends, refusals, hosts = zip(
+            *channel.gather(mine, "while starting a process group").values(), strict=True
+        )
+        for rank, refusal in enumerate(refusals):
+            if refusal:
+                raise InputError(refusal)
+            if backends[rank] != backends[0]:
+                raise InputError(
+                    f"rank 0 asked for the {backends[0]} backend and rank {rank} for {backends[rank]}; "
+                    "give all ranks the same"
+                )
+        if backend == "mpi":
+            group: dist.ProcessGroup = MpiGroup(comm, timeout)
+        else:
+            group = _socket_group(channel, backend, one_host=len(set(hosts)) == 1)
+    finally:
+        channel.close()
+    _world.pg_group_ranks[group] = {world_rank: rank for rank, world_rank in enumerate(channel.job_ranks)}
+    return group
+
+
+def close_group(group: dist.ProcessGroup) -> None:
+    """Release a group made by `open_group`, once all of its transfers are complete."""
+    _world.pg_group_ranks.pop(group, None)
+    # Before torch 2.7 a group has no shutdown and closes its sockets when it is collected.
+    if hasattr(group, "shutdown"):
+        group.shutdown()
+
+
+def _refusal(backend: str, device: torch.device) -> str | None:
+    if backend not in BACKENDS:
+        return f"unknown backend {backend!r}; use one of {', '.join(BACKENDS)}"
+    if backend == "nccl" and not (device.type == "cuda" and dist.is_nccl_available()):
+        return (
+            f"the nccl backend needs a GPU and a PyTorch built with NCCL (the device is {device}); use gloo"
+        )
+    return None
+
+
+def _host() -> tuple[str, int]:
+    """Equal on ranks that share a loopback interface; containers can share a name without sharing that."""
+    namespace = "/proc/self/ns/net"
+    return socket.gethostname(), os.stat(namespace).st_ino if os.path.exists(namespace) else 0
+
+
+def _socket_group(channel: Channel, backend: str, one_host: bool) -> dist.ProcessGroup:
+    rank, size, timeout = channel.rank, channel.size, timedelta(seconds=channel.timeout)
+    store = _open_store(channel, backend, one_host)
+    inner: Any
+    if backend == "nccl":
+        options: Any = dist.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        inner = dist.ProcessGroupNCCL(store, rank, size, options)
+    elif one_host:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout = timeout
+        options._devices = [gloo.create_device(hostname=_LOOPBACK)]
+        inner = gloo(store, rank, size, options)
+    else:
+        inner = dist.ProcessGroupGloo(store, rank, size, timeout)
+    kind = getattr(dist.ProcessGroup.BackendType, backend.upper())
+    group = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(kind)
+    for device_type in ("cuda",) if backend == "nccl" else ("cpu", "cuda"):
+        group._register_backend(torch.device(device_type), kind, inner)
+    # The first rank serves the store, and must not drop it while another is still connecting.
+    channel.barrier("while connecting a process group")
+    return group
+
+
+def _open_store(channel: Channel, backend: str, one_host: bool) -> dist.Store:
+    """Serve a store on a free port of the first rank, and connect the others to it."""
+    settings: dict[str, Any] = {"timeout": timedelta(seconds=channel.timeout), "wait_for_workers": False}
+    servers = []
+
+    def serve() -> tuple[str, int]:
+        address = _LOOPBACK if one_host else _interface_address(backend)
+        # Left to itself, TCPStore listens on every interface.
+        listener = socket.create_server((address or "", 0))
+        host, port = address or socket.gethostname(), listener.getsockname()[1]
+        servers.append(
+            dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach(), **settings)
+        )
+        return host, port
+
+    host, port = channel.from_first(serve, "while starting a process group")
+    return servers[0] if servers else dist.TCPStore(host, port, is_master=False, **settings)
+
+
+def _interface_address(backend: str) -> str | None:
+    """The address of the interface that the user chose for this backend, if any."""
+    name = os.environ.get(f"{backend.upper()}_SOCKET_IFNAME", "").split(",")[0].lstrip("=")
+    try:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+    except OSError:
+        return None
+    return socket.inet_ntoa(reply[20:24])
