@@ -1,0 +1,157 @@
+"""The connection between the stages of one pipeline."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from datetime import timedelta
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.distributed as dist
+
+from decentsgd.errors import InputError, PeerTimeout
+from decentsgd.pipeline.values import flatten, rebuild
+from decentsgd.transport.mpi import load_mpi, ranks_in
+from decentsgd.transport.process_group import close_group, open_group
+from decentsgd.world import init
+
+
+class _Layout(NamedTuple):
+    """What the receiver must know of a tensor before its bytes arrive."""
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...]  # dimensions from outermost to innermost in memory
+    dtype: torch.dtype
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> _Layout:
+        # A channels-last or transposed tensor travels as it lies: no copy, and the next layer sees the
+        # strides that it would see in the unsplit model.
+        order = tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+        if tensor.is_contiguous() or not tensor.permute(order).is_contiguous():
+            order = tuple(range(tensor.ndim))
+        return cls(tuple(tensor.shape), order, tensor.dtype, tensor.requires_grad)
+
+
+class Link:
+    """Joins the ranks of `comm` into a chain of stages, for the p2p functions. All of them construct it.
+
+    `backend` is "mpi", "gloo" or "nccl". Tensors arrive on `device`, by default the one that
+    `decentsgd.init` chose. A stage that waits `timeout` seconds for another raises `PeerTimeout`.
+    """
+
+    def __init__(
+        self,
+        comm: Any = None,
+        *,
+        backend: str = "mpi",
+        timeout: float = 600.0,
+        device: torch.device | str | None = None,
+    ) -> None:
+        world = init(comm, device)
+        self.stage, self.stages, self.device = world.rank, world.size, world.device
+        self.is_first, self.is_last = self.stage == 0, self.stage == self.stages - 1
+        self._backend, self._timeout = backend, timeout
+        # gloo's send and receive take host memory only.
+        self._wire_device = torch.device("cpu") if backend == "gloo" else self.device
+        self._header_device = self.device if backend == "nccl" else torch.device("cpu")
+        self._group: dist.ProcessGroup | None
+        self._group = open_group(world.comm, backend, timeout=timeout, device=self.device)
+        self._job_ranks = ranks_in(load_mpi().COMM_WORLD, world.comm.Get_group())
+
+    def send(self, value: Any, stage: int) -> None:
+        """Send a value to any stage. It may block until that stage receives it."""
+        self._wait(self._start_sending(value, stage), stage, "receive from")
+
+    def receive(self, stage: int) -> Any:
+        """That stage's next value. Its tensors are leaves, with the sender's `requires_grad`."""
+        length = torch.empty(1, dtype=torch.int64, device=self._header_device)
+        self._fill([length], stage)
+        header = torch.empty(int(length), dtype=torch.uint8, device=self._header_device)
+        self._fill([header], stage)
+        skeleton, layouts = pickle.loads(header.cpu().numpy().tobytes())
+        tensors = [
+            torch.empty_permuted(each.shape, each.order, dtype=each.dtype, device=self._wire_device)
+            for each in layouts
+        ]
+        pairs = list(zip(tensors, layouts, strict=True))
+        self._fill([tensor.permute(layout.order) for tensor, layout in pairs], stage)
+        return rebuild(
+            skeleton,
+            [tensor.to(self.device).requires_grad_(layout.requires_grad) for tensor, layout in pairs],
+        )
+
+    def exchange(self, value: Any, stage: int) -> Any:
+        """Send a value to a stage and receive one from it, without deadlock when it does the same."""
+        if self._backend == "nccl" and stage < self.stage:
+            # NCCL runs a pair's transfers one at a time, so one of the two has to listen first.
+            received = self.receive(stage)
+            self.send(value, stage)
+            return received
+        sending = self._start_sending(value, stage)
+        received = self.receive(stage)
+        self._wait(sending, stage, "receive from")
+        return received
+
+    def close(self) -> None:
+        """Release the connection. Every stage calls it; a second call does nothing."""
+        if self._group is not None:
+            close_group(self._group)
+            self._group = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _group_for(self, stage: int) -> dist.ProcessGroup:
+        if self._group is None:
+            raise InputError("this link has been closed; make a new one")
+        if stage == self.stage or not 0 <= stage < self.stages:
+            raise InputError(
+                f"stage {self.stage} cannot talk to stage {stage}; name another of {self.stages}"
+            )
+        return self._group
+
+    def _start_sending(self, value: Any, stage: int) -> list[Any]:
+        """Post the header's length, the header, and then each tensor that has elements."""
+        group = self._group_for(stage)
+        skeleton, tensors = flatten(value)
+        tensors = [tensor.to_dense() for tensor in tensors]
+        layouts = [_Layout.of(tensor) for tensor in tensors]
+        header = torch.frombuffer(bytearray(pickle.dumps((skeleton, layouts))), dtype=torch.uint8)
+        parts = [torch.tensor([len(header)], device=self._header_device), header.to(self._header_device)]
+        for tensor, layout in zip(tensors, layouts, strict=True):
+            plain = tensor.detach().resolve_conj().resolve_neg().permute(layout.order)
+            parts.append(plain.contiguous().to(self._wire_device))
+        return [dist.isend(_bytes(part), group=group, group_dst=stage) for part in parts if part.numel()]
+
+    def _fill(self, parts: list[torch.Tensor], stage: int) -> None:
+        group = self._group_for(stage)
+        works = [dist.irecv(_bytes(part), group=group, group_src=stage) for part in parts if part.numel()]
+        self._wait(works, stage, "send to")
+
+    def _wait(self, works: list[Any], stage: int, verb: str) -> None:
+        for work in works:
+            start = time.monotonic()
+            try:
+                work.wait(timedelta(seconds=self._timeout))
+            except PeerTimeout as error:
+                raise PeerTimeout(f"stage {stage} did not {verb} stage {self.stage}: {error}") from None
+            except RuntimeError as error:
+                # gloo and NCCL have no exception of their own for a timeout.
+                if time.monotonic() - start < 0.99 * self._timeout:
+                    raise
+                raise PeerTimeout(
+                    f"stage {stage} did not {verb} stage {self.stage}: waited {self._timeout:g} s for rank "
+                    f"{self._job_ranks[stage]}; all stages must make the same calls, and a stage that is "
+                    "merely slow needs a longer timeout"
+                ) from error
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's memory, so that no backend can object to its dtype."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
