@@ -74,7 +74,7 @@ class _Barrier:
         """Takes damped Newton steps to the minimum, or as far as rounding lets them go."""
         for _ in range(NEWTON_STEPS):
             direction, decrement = self._newton(mu)
-            if not decrement > 1e-3 or not self._advance(direction, decrement, mu):
+            if not (decrement > 0 and self._advance(direction, decrement, mu) and decrement > 1e-3):
                 return
 
     def _newton(self, mu: float) -> tuple[np.ndarray, float]:
@@ -104,7 +104,8 @@ class _Barrier:
                 factor, penalty = self._evaluate(shares, t)
             except np.linalg.LinAlgError:
                 continue
-            if penalty - self.penalty - (t - self.t) / mu <= -0.1 * length * decrement:
+            # Near the minimum a full step is provably good, while its gain drowns in rounding.
+            if decrement < 0.1 or penalty - self.penalty - (t - self.t) / mu <= -0.1 * length * decrement:
                 self.shares, self.t = shares, t
                 self._keep(factor, penalty)
                 return True

@@ -69,7 +69,7 @@ def steady_state(mixers: Sequence[Mixer], noise: Sequence[float], size: int) -> 
         add_noise(added, amount)
         period, added = mixer.left(period), mixer.both(added)
     # C = P C P^T + Q, summed by doubling the number of periods.
-    for _ in range(64):
+    for _ in range(48):
         if np.vdot(period, period) < 1e-10:
             break
         added = added + period @ added @ period.T

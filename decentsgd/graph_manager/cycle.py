@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import networkx as nx
@@ -32,7 +33,7 @@ class Cycle(Solved):
         turns = range(t * self._count // self._steps, (t + 1) * self._count // self._steps)
         return tuple([rounds[turn % len(rounds)] for turn in turns])
 
-    @property
+    @cached_property
     def matchings_per_step(self) -> float:
         matchings = sum(len(matchings) for matchings in self._state["rounds"])
         return float(self.rate * matchings / max(len(self.rounds), 1))

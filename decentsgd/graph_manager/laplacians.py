@@ -46,6 +46,18 @@ class Laplacians:
                 rows.append(self.traces(images.T @ images))
         return np.array(rows)
 
+    def sandwich(self, symmetric: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """``sum_j weights[j] L_j X L_j``."""
+        total = np.zeros_like(symmetric)
+        for (u, v), weight in zip(self, weights, strict=True):
+            images = symmetric[u] - symmetric[v]
+            products = weight * (images.take(u, axis=1) - images.take(v, axis=1))
+            images[:] = 0
+            images[:, u], images[:, v] = products, -products
+            total[u] += images
+            total[v] -= images
+        return total
+
 
 def across(symmetric: np.ndarray, u: np.ndarray, v: np.ndarray) -> np.ndarray:
     """``b_e^T X b_e`` for every edge: of a covariance, the variance of the difference between its ends."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import struct
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import networkx as nx
@@ -42,7 +43,7 @@ class Matcha(Solved):
         on = [part for part, draw, p in zip(self._parts, draws, self._limits, strict=True) if draw < p]
         return (Union(on),) if on else ()
 
-    @property
+    @cached_property
     def matchings_per_step(self) -> float:
         return float(self.probabilities.sum())
 

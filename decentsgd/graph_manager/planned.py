@@ -1,38 +1,182 @@
-"""The planned schedule."""
+"""The planned schedule: MATCHA's budget of matchings, spent where they remove the most disagreement.
+
+A first plan follows the covariance C of the disagreement and always takes a heavy matching. Sweeps of policy
+iteration then replace each matching and its weights by better ones, judged by what the rest of the endlessly
+repeated plan makes of the result. That also smooths the seam between two periods.
+"""
 
 from __future__ import annotations
 
 from fractions import Fraction
 from math import ceil
+from operator import itemgetter
+from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
 
-from decentsgd.graph_manager.covariance import Mixer, add_noise, gaps
+from decentsgd.graph_manager.covariance import Mixer, add_noise, gaps, steady_state
 from decentsgd.graph_manager.cycle import Cycle, as_fraction, cycle_state
-from decentsgd.graph_manager.laplacians import Laplacians, across
+from decentsgd.graph_manager.laplacians import across
 from decentsgd.graph_manager.matchings import decompose
+
+# A weight above 1/2 makes a pair overshoot, which carries news along a path faster. It also gives the round
+# the eigenvalue 1 - 2w, and overlapped training needs that well above -1.
+LEAST_WEIGHT, MOST_WEIGHT = 0.25, 2 / 3
+#: Sweeps find a local optimum, so where they are cheap there is a first plan for each of these.
+FIRST_WEIGHTS = 0.6, 0.5
+#: A sweep keeps an n x n matrix for each matching. All sweeps together get this many numbers (256 MiB).
+SWEEP_ENTRIES = 2**25
+SWEEPS = 3
+
+
+class Choice(NamedTuple):
+    """One matching of a plan."""
+
+    u: np.ndarray
+    v: np.ndarray
+    weights: np.ndarray
+
+    def mixer(self, size: int) -> Mixer:
+        return Mixer(np.append(self.u, self.v), np.append(self.v, self.u), np.tile(self.weights, 2), size)
+
+    def pairs(self) -> list[tuple[int, int, float]]:
+        return sorted(zip(self.u.tolist(), self.v.tolist(), self.weights.tolist(), strict=True))
 
 
 def build_planned(graph: nx.Graph, budget: float, seed: int) -> Cycle:
-    matchings, size = decompose(graph), len(graph)
-    if not matchings:
+    if len(graph) == 1:
         return Cycle(cycle_state("planned", graph, budget, seed, [], Fraction(0)))
-    edges = Laplacians(matchings, size)
-    allowed = as_fraction(budget) * len(matchings)
-    least = max(60, 6 * len(matchings))
-    count = max(range(least, 2 * least), key=lambda k: Fraction(k, ceil(k / allowed)))
-    rate = Fraction(count, ceil(count / allowed))
-    covariance, rounds = np.zeros((size, size)), []
-    for gap in gaps(count, rate) * 2:
-        add_noise(covariance, gap)
-        busy, chosen = set(), []
-        for e in np.argsort(-across(covariance, edges.u, edges.v), kind="stable"):
-            u, v = int(edges.u[e]), int(edges.v[e])
-            if u not in busy and v not in busy:
-                busy |= {u, v}
-                chosen.append(e)
-        a, b = edges.u[chosen], edges.v[chosen]
-        covariance = Mixer(np.append(a, b), np.append(b, a), np.full(2 * len(a), 0.5), size).both(covariance)
-        rounds.append([sorted((int(u), int(v), 0.5) for u, v in zip(a, b, strict=True))])
-    return Cycle(cycle_state("planned", graph, budget, seed, rounds[count:], rate))
+    allowed = as_fraction(budget) * len(decompose(graph))
+    planner = _Planner(graph)
+    least = max(ceil(allowed), planner.shortest_period())
+    while True:
+        # Of the lengths on offer, the first whose whole number of steps wastes least of the budget.
+        count = max(range(least, 2 * least), key=lambda k: Fraction(k, ceil(k / allowed)))
+        rate = Fraction(count, ceil(count / allowed))
+        steps = gaps(count, rate)
+        longest = max(steps)
+        if plan := planner.best([gap / longest for gap in steps]):
+            return Cycle(cycle_state("planned", graph, budget, seed, [[each.pairs()] for each in plan], rate))
+        least *= 2  # disagreement across an unused cut grows without bound, so a longer plan will cross it
+
+
+class _Planner:
+    """``noise[k]`` is the noise that arrives between matching k - 1 of the period and matching k."""
+
+    def __init__(self, graph: nx.Graph) -> None:
+        self.size = len(graph)
+        self.u, self.v = np.array(graph.edges).T.copy()
+
+    def shortest_period(self) -> int:
+        """Long enough for a hub to serve all that depend on it several times; shorter where sweeps are dear."""
+        ends, others = np.append(self.u, self.v), np.append(self.v, self.u)
+        dependants = np.bincount(ends, 1 / np.bincount(ends)[others]).max()
+        return max(round(6 * dependants), 60 if self.size <= 256 else 24)
+
+    def best(self, noise: list[float]) -> list[Choice] | None:
+        """The best plan found, or None if the period is too short for it to connect the graph."""
+        affordable = SWEEP_ENTRIES // (len(noise) * self.size**2)
+        plans = [self._greedy(noise, weight) for weight in FIRST_WEIGHTS[: max(1, affordable // SWEEPS)]]
+        plans = [plan for plan in plans if self._connects(plan)]
+        if plans and affordable:
+            refined = [self._refined(plan, noise, min(SWEEPS, affordable)) for plan in plans]
+            return min(refined, key=itemgetter(0))[1]
+        return plans[0] if plans else None
+
+    def _greedy(self, noise: list[float], weight: float) -> list[Choice]:
+        """Two periods of heavy matchings, of which the first only warms the covariance up."""
+        covariance, plan = np.zeros((self.size, self.size)), []
+        for amount in noise * 2:
+            add_noise(covariance, amount)
+            edges = self._heavy_matching(across(covariance, self.u, self.v))
+            plan.append(Choice(self.u[edges], self.v[edges], np.full(len(edges), weight)))
+            covariance = plan[-1].mixer(self.size).both(covariance)
+        return plan[len(noise) :]
+
+    def _connects(self, plan: list[Choice]) -> bool:
+        used = nx.empty_graph(self.size)
+        used.add_edges_from((u, v) for choice in plan for u, v, _ in choice.pairs())
+        return nx.is_connected(used)
+
+    def _refined(self, plan: list[Choice], noise: list[float], sweeps: int) -> tuple[float, list[Choice]]:
+        """The steady disagreement and the plan, after those of the sweeps that improve it."""
+        value, covariance = steady_state([choice.mixer(self.size) for choice in plan], noise, self.size)
+        for _ in range(sweeps):
+            better = self._sweep(plan, noise, covariance)
+            if not self._connects(better):
+                break
+            reached, covariance = steady_state([each.mixer(self.size) for each in better], noise, self.size)
+            if not reached < value:
+                break
+            plan, value = better, reached
+        return value, plan
+
+    def _sweep(self, plan: list[Choice], noise: list[float], covariance: np.ndarray) -> list[Choice]:
+        # Leaving C behind after a matching adds trace(P C) to all later steps together. The matchings are
+        # symmetric, so P obeys the covariance's own recurrence, run backwards.
+        mixers = [choice.mixer(self.size) for choice in reversed(plan)]
+        following = [*noise[1:], noise[0]][::-1]
+        _, price = steady_state(mixers, following, self.size)
+        prices = []
+        for mixer, amount in zip(mixers, following, strict=True):
+            add_noise(price, amount)
+            prices.append(price.copy())
+            price = mixer.both(price)
+
+        better = []
+        for choice, amount in zip(plan, noise, strict=True):
+            add_noise(covariance, amount)
+            better.append(self._improved(choice, covariance, prices.pop()))
+            covariance = better[-1].mixer(self.size).both(covariance)
+        return better
+
+    def _improved(self, choice: Choice, covariance: np.ndarray, price: np.ndarray) -> Choice:
+        """The matching at hand or a new one, whichever leaves less of ``trace(P W C W^T)``."""
+        product = covariance @ price
+        product = (product + product.T) / 2
+        # On its own, an edge with weight w gains 2 w slope - w^2 curvature.
+        slope = across(product, self.u, self.v)
+        curvature = across(covariance, self.u, self.v) * across(price, self.u, self.v)
+        weights = np.clip(slope / np.maximum(curvature, 1e-12), LEAST_WEIGHT, MOST_WEIGHT)
+        edges = self._heavy_matching(weights * (2 * slope - weights * curvature))
+        rivals = choice, Choice(self.u[edges], self.v[edges], weights[edges])
+        return max((_tuned(rival, covariance, price, product) for rival in rivals), key=itemgetter(0))[1]
+
+    def _heavy_matching(self, gains: np.ndarray) -> np.ndarray:
+        """Edges in falling order of gain, each if its ends are free. About as good as the exact optimum."""
+        busy = [False] * self.size
+        chosen: list[int] = []
+        left = np.flatnonzero(gains > 0)
+        while len(left):
+            # In batches, so that a dense graph's edges are mostly struck out without being sorted.
+            batch = left
+            if len(left) > 4 * self.size:
+                batch = left[np.argpartition(-gains[left], self.size)[: self.size]]
+            batch = batch[np.argsort(-gains[batch], kind="stable")]
+            for edge, u, v in zip(
+                batch.tolist(), self.u[batch].tolist(), self.v[batch].tolist(), strict=True
+            ):
+                if not (busy[u] or busy[v]):
+                    busy[u] = busy[v] = True
+                    chosen.append(edge)
+            free = ~np.array(busy)
+            left = left[free[self.u[left]] & free[self.v[left]]]
+        return np.array(chosen or [gains.argmax()])
+
+
+def _tuned(
+    choice: Choice, covariance: np.ndarray, price: np.ndarray, product: np.ndarray
+) -> tuple[float, Choice]:
+    """A matching's gain, and its weights fitted jointly: a few safe gradient steps on a quadratic."""
+    u, v, weights = choice
+
+    def between(matrix: np.ndarray) -> np.ndarray:
+        images = matrix[u] - matrix[v]
+        return images.take(u, axis=1) - images.take(v, axis=1)
+
+    slope, curvature = across(product, u, v), between(covariance) * between(price)
+    damping = np.abs(curvature).sum(axis=1) + 1e-12
+    for _ in range(4):
+        weights = np.clip(weights + (slope - curvature @ weights) / damping, LEAST_WEIGHT, MOST_WEIGHT)
+    return weights @ (2 * slope - curvature @ weights), Choice(u, v, weights)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from decentsgd.graph_manager.cycle import Cycle
@@ -30,6 +31,6 @@ class Rotation(Solved):
         turn, index = divmod(t, len(self.parts))
         return self.parts[index].rounds_at(turn + self._offsets[index])
 
-    @property
+    @cached_property
     def matchings_per_step(self) -> float:
         return sum(part.matchings_per_step for part in self.parts) / len(self.parts)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import networkx as nx
@@ -35,12 +36,12 @@ class Schedule(ABC):
         It must be a pure function of ``t``: every rank asks it separately, and asks again after a resume.
         """
 
-    @property
+    @cached_property
     def graphs(self) -> tuple[nx.Graph, ...]:
         """The graphs that the schedule was built for; none for a user's own."""
         return ()
 
-    @property
+    @cached_property
     def matchings_per_step(self) -> float:
         """The long-run mean; for a user's own schedule, the mean over its first 240 steps."""
         return sum(len(self.matchings_at(t)) for t in range(SAMPLED_STEPS)) / SAMPLED_STEPS
@@ -70,16 +71,13 @@ class Solved(Schedule):
 
     def __init__(self, state: dict[str, Any]) -> None:
         self._state = state
-        self._graphs: tuple[nx.Graph, ...] = ()
         self.name, self.size = state["name"], state["size"]
         self.budget, self.seed = state["budget"], state["seed"]
 
-    @property
+    @cached_property
     def graphs(self) -> tuple[nx.Graph, ...]:
         # Made on demand: a large complete graph takes far more memory than its schedule.
-        if not self._graphs:
-            self._graphs = tuple(unpack_graph(packed, self.size) for packed in self._state["graphs"])
-        return self._graphs
+        return tuple(unpack_graph(packed, self.size) for packed in self._state["graphs"])
 
     def state_dict(self) -> dict[str, Any]:
         return _copied(self._state)

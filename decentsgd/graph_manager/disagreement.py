@@ -1,0 +1,72 @@
+"""Steady disagreement, the measure that schedules are compared by.
+
+It is the long-run mean of ``trace(C) / n`` under ``C <- W_t (C + I - J) W_t^T``: how far a rank stays from
+the mean when every step adds unit noise to each rank. It is solved for, not simulated, because a large ring
+needs about n^2 steps to settle.
+"""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from math import lcm
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator, cg
+
+from decentsgd.graph_manager.covariance import Mixer, gaps, steady_state
+from decentsgd.graph_manager.cycle import Cycle
+from decentsgd.graph_manager.laplacians import Laplacians
+from decentsgd.graph_manager.matcha import Matcha
+from decentsgd.graph_manager.schedule import Schedule
+
+#: A rate that would repeat only after more rounds than this is analysed as the nearest one that does not.
+LONGEST_PATTERN = 100
+
+
+def steady_disagreement(schedule: Schedule) -> float:
+    """For a built-in schedule on one graph. MATCHA's is the expectation over its draws."""
+    if schedule.size == 1:
+        return 0.0
+    if isinstance(schedule, Matcha):
+        return _of_matcha(schedule)
+    if isinstance(schedule, Cycle):
+        return _of_cycle(schedule)
+    raise TypeError(f"steady disagreement is not defined for {type(schedule).__name__}")
+
+
+def _of_cycle(schedule: Cycle) -> float:
+    size, rate = schedule.size, schedule.rate
+    mixers = [Mixer.of(round_, size) for round_ in schedule.rounds]
+    if len(mixers) % rate.numerator:
+        rate = 1 / (1 / rate).limit_denominator(LONGEST_PATTERN)
+    count = lcm(len(mixers), rate.numerator)
+    noise = gaps(count, rate)
+    after_rounds, _ = steady_state(mixers * (count // len(mixers)), noise, size)
+    # Over a gap of g steps the noise of 0, 1, ..., g - 1 silent steps comes on top.
+    waiting = Fraction(sum(gap * (gap - 1) for gap in noise), 2 * sum(noise))
+    return max(0.0, float(after_rounds) + float(waiting) * (size - 1) / size)
+
+
+def _of_matcha(schedule: Matcha) -> float:
+    """Solves ``X = E[W X W] + I - J`` for ``X = C + I - J`` by conjugate gradients.
+
+    ``E[W X W]`` is ``E[W] X E[W]`` plus a variance term. The first part is diagonal in the eigenvectors of
+    ``E[W]``, where it serves as the preconditioner.
+    """
+    size, alpha, p = schedule.size, schedule.alpha, schedule.probabilities
+    laplacians = Laplacians(schedule.matchings, size)
+    scale = p.max()  # divided out of both sides, to keep precision at a tiny budget
+    values, vectors = np.linalg.eigh(laplacians.sum(alpha * p / scale))
+    values, vectors = values[1:], np.ascontiguousarray(vectors[:, 1:])
+    root = np.sqrt(values + values[:, None] - scale * values * values[:, None])
+
+    def apply(flat: np.ndarray) -> np.ndarray:
+        x = vectors @ (flat.reshape(root.shape) / root) @ vectors.T
+        variance = laplacians.sandwich(x, alpha**2 * p / scale * (1 - p))
+        return flat - (vectors.T @ variance @ vectors / root).ravel()
+
+    operator = LinearOperator((root.size, root.size), apply, dtype=float)
+    noise = (np.eye(size - 1) / root).ravel()
+    # The trace is the inner product below, whose error is the square of the solver's.
+    solution, _ = cg(operator, noise, rtol=1e-4)
+    return max(0.0, float(noise @ solution / scale - (size - 1)) / size)
