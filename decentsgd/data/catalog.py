@@ -133,6 +133,6 @@ def _check_same_everywhere(data: Data, gather: Gather) -> None:
     for rank, found in others:
         if found != expected:
             raise InputError(
-                f"{data.name} differs between ranks: rank {first} has {expected} but rank {rank} has {found}; "
-                "give every rank the same whole data set"
+                f"{data.name} differs between ranks: rank {first} has {expected} but rank {rank} has "
+                f"{found}; give every rank the same whole data set"
             )

@@ -1,0 +1,1 @@
+"""Read run folders and compare them. Loads neither torch nor MPI."""

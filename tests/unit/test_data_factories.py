@@ -1,0 +1,111 @@
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, TensorDataset, random_split
+
+from decentsgd import data
+from decentsgd.errors import InputError
+
+
+@pytest.fixture
+def load(monkeypatch):
+    def load(factory, root=None):
+        monkeypatch.setitem(globals(), "factory", factory)
+        return data.load(f"{__name__}:factory", root)
+
+    return load
+
+
+class Noisy:
+    """Draws from all three global generators, as users' transforms do."""
+
+    def __init__(self, length=200):
+        self.targets, self.reads = [index % 4 for index in range(length)], 0
+
+    def __len__(self):
+        return len(self.targets)
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return np.array([index, random.random(), np.random.rand(), torch.rand(()).item()]), index % 4
+
+
+def generator_states():
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()))
+
+
+def test_a_factory_gets_the_root_and_the_same_random_numbers_every_time(load, tmp_path):
+    roots = []
+
+    def make(root):
+        roots.append(root)
+        return random_split(TensorDataset(torch.randn(30, 2, 5), torch.arange(30) % 3), [20, 10])
+
+    loads = []
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        loaded = load(make, tmp_path)
+        loads.append(next(loaded.train.batches([range(20)])))
+    assert (loaded.shape, loaded.classes, len(loaded.test), roots[0]) == ((2, 5), 3, 10, str(tmp_path))
+    torch.testing.assert_close(*loads, rtol=0, atol=0)
+
+
+def test_batches_depend_on_their_seeds_alone_and_leave_the_generators_as_they_were(load):
+    before = generator_states()
+    train = load(lambda: (Noisy(), Noisy())).train
+    indices, seeds = [[5, 6], [5, 6], [5, 6], []], [1, 2**70, 1, 3]
+    here = list(train.batches(iter(indices), seeds=iter(seeds)))
+    torch.testing.assert_close(list(train.batches(indices, seeds=seeds, workers=2)), here, rtol=0, atol=0)
+    assert generator_states() == before
+    (first, labels), (second, _), (third, _), (empty, _) = here
+    assert (first.dtype, first[:, 0].tolist(), labels.tolist()) == (torch.float32, [5, 6], [1, 2])
+    assert torch.equal(first, third) and (first[:, 1:] != second[:, 1:]).all()
+    assert empty.shape == (0, 4)
+
+
+def test_listed_labels_spare_reading_every_sample(load):
+    parts = [Noisy(), Noisy(101)]
+    train, test = random_split(ConcatDataset(parts), [250, 51])
+    loaded = load(lambda: (train, test))
+    assert sum(part.reads for part in parts) < 100
+    assert loaded.train.labels.tolist() == [label for _, label in train]
+
+
+def test_listed_labels_are_not_believed_over_the_samples(load):
+    stale = Noisy()
+    stale.targets = [0] * 200
+    assert load(lambda: (stale, Noisy())).train.labels.tolist() == [0, 1, 2, 3] * 50
+
+
+GOOD = [(torch.zeros(2), 0), (torch.ones(2), 1)]
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (lambda size: None, "'size'.*may ask for root"),
+        (Noisy, r"returned Noisy, not a pair \(train, test\)"),
+        (
+            lambda: (torch.utils.data.DataLoader(GOOD), GOOD),
+            r"training set .* DataLoader.* len\(\) and indexing",
+        ),
+        (lambda: (GOOD, []), "test set .* is empty"),
+        (lambda: ([{"x": 1, "y": 2}], GOOD), r"yields dict, not pairs \(input, label\)"),
+        (lambda: ([(Image.new("L", (2, 2)), 0)], GOOD), "inputs of type Image.*ToTensor"),
+        (lambda: ([(torch.zeros(2), 0.5)], GOOD), "sample 0 .* label 0.5; labels are integers"),
+        (lambda: ([(torch.zeros(2), -1)], GOOD), "label -1; number the classes from 0"),
+    ],
+)
+def test_a_bad_factory_is_explained(factory, message, load):
+    with pytest.raises(InputError, match=message):
+        load(factory)
+
+
+def test_samples_of_different_shapes_are_named(load):
+    train = load(lambda: ([*GOOD, (torch.zeros(3), 1)], GOOD)).train
+    with pytest.raises(InputError, match=r"sample 2 has shape \(3,\) but sample 0 has \(2,\)"):
+        next(train.batches([[0, 2]]))

@@ -1,0 +1,184 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from decentsgd.plotting import pyplot
+from decentsgd.reporting import curves, table
+from decentsgd.reporting.command import main
+from decentsgd.reporting.runs import read_run
+
+OPTIONS = {"algorithm": "mix", "schedule": "matcha", "budget": 0.5, "graph": "graph0", "lr": 0.1, "epochs": 3}
+
+
+def line(epoch, accuracy, sent=1_500_000):
+    record = {"epoch": epoch, "ranks": 8, "test_acc": accuracy, "local_test_acc": accuracy - 5}
+    cumulative = {
+        "compute_s": 7 * epoch,
+        "comm_s": 2.5 * epoch,
+        "elapsed_s": 10 * epoch,
+        "bytes_sent": sent * epoch,
+    }
+    return json.dumps(record | cumulative) + "\n"
+
+
+def write_run(folder, accuracies=(70, 85.27, 84), sent=1_500_000, **options):
+    folder.mkdir(parents=True)
+    config = {"format_version": 1, "options": OPTIONS | {"out": str(folder)} | options}
+    (folder / "config.json").write_text(json.dumps(config))
+    lines = [line(epoch, accuracy, sent) for epoch, accuracy in enumerate(accuracies, start=1)]
+    (folder / "metrics.jsonl").write_text("".join(lines))
+    return folder
+
+
+@pytest.fixture
+def report(capsys):
+    """Run the command, and return its table as a dict for each row."""
+
+    def report(*arguments):
+        assert main(list(map(str, arguments))) == 0
+        printed = capsys.readouterr()
+        report.warnings = printed.err
+        rows = [text.split("|")[1:-1] for text in printed.out.splitlines() if text.startswith("|")]
+        header, _, *rows = ([cell.strip() for cell in row] for row in rows)
+        return [dict(zip(header, row, strict=True)) for row in rows]
+
+    return report
+
+
+@pytest.fixture
+def refusal(capsys):
+    def refusal(*arguments):
+        assert main(list(map(str, arguments))) == 2
+        (message,) = capsys.readouterr().err.splitlines()
+        return message
+
+    return refusal
+
+
+def test_the_figures_of_a_run(report, tmp_path):
+    assert report(write_run(tmp_path / "a"), "--target", 80) == [
+        {
+            "run": "a",
+            "setup": "mix matcha 0.5 on graph0",
+            "ranks": "8",
+            "epochs": "3",
+            "test %": "84.00",
+            "own %": "79.00",
+            "to 80 %": "20.0 s",
+            "time": "30.0 s",
+            "sent": "4.5 MB",
+            "waiting": "25.0 %",
+        }
+    ]
+
+
+def test_the_default_target_is_what_every_run_reached(report, tmp_path):
+    runs = write_run(tmp_path / "a"), write_run(tmp_path / "b", [85.2, 88, 90])
+    assert [row["to 85.2 %"] for row in report(*runs)] == ["20.0 s", "10.0 s"]
+    assert [row["to 83 % own"] for row in report(*runs, "--own", "--target", 83)] == ["not reached", "20.0 s"]
+
+
+def test_runs_are_told_apart_by_path_and_by_the_options_that_differ(report, tmp_path):
+    baseline = dict.fromkeys(["schedule", "budget", "graph", "wire", "overlap"]) | {"algorithm": "allreduce"}
+    rows = report(
+        write_run(tmp_path / "x/run", overlap=True, wire="fp32", algorithm_option={"gamma": 0.2}),
+        write_run(tmp_path / "y/run", lr=0.2, **baseline),
+    )
+    assert [(row["run"], row["setup"]) for row in rows] == [
+        ("x/run", "mix matcha 0.5 on graph0, lr=0.1, overlap, gamma=0.2"),
+        ("y/run", "allreduce, lr=0.2"),
+    ]
+
+
+def test_a_run_cut_off_at_any_byte_shows_its_whole_epochs(tmp_path):
+    metrics = write_run(tmp_path / "a", [70, 80]) / "metrics.jsonl"
+    content = metrics.read_bytes()
+    for length in range(len(content) + 1):
+        metrics.write_bytes(content[:length])
+        run = read_run(tmp_path / "a")
+        assert (len(run.epochs), run.damaged_lines) == (content[:length].count(b"}"), [])
+
+
+def test_unfinished_runs_say_how_far_they_are(report, tmp_path):
+    (write_run(tmp_path / "b") / "metrics.jsonl").unlink()
+    rows = report(write_run(tmp_path / "a", [70]), tmp_path / "b", "--plot", tmp_path / "curves.png")
+    assert [(row["epochs"], row["test %"]) for row in rows] == [("1 of 3", "70.00"), ("0 of 3", "-")]
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_damaged_lines_are_skipped_with_a_warning_and_repeated_epochs_replace_earlier_ones(report, tmp_path):
+    metrics = write_run(tmp_path / "a", [70, 99, 99]) / "metrics.jsonl"
+    metrics.write_bytes(metrics.read_bytes() + b'\0\xff{"epo\n' + line(2, 75).encode())
+    (row,) = report(tmp_path / "a", "--target", 90)
+    assert (row["epochs"], row["test %"], row["to 90 %"]) == ("2 of 3", "75.00", "not reached")
+    assert f"1 unreadable line(s) of {metrics}, starting at line 4" in report.warnings
+
+
+def test_values_that_a_line_lacks_are_dashes(report, tmp_path):
+    (write_run(tmp_path / "a") / "metrics.jsonl").write_text(
+        '{"epoch": 1, "test_acc": NaN, "bytes_sent": null}\n'
+    )
+    (row,) = report(tmp_path / "a", "--plot", tmp_path / "curves.svg")
+    assert list(row.values())[2:] == ["-", "1 of 3", *["-"] * 6]
+
+
+@pytest.mark.parametrize(
+    ("count", "shown"), [(0, "0 B"), (999, "999 B"), (999_600, "1 MB"), (12_340_000_000, "12.3 GB")]
+)
+def test_bytes_are_shown_in_decimal_units(count, shown):
+    assert table.show_bytes(count) == shown
+
+
+@pytest.mark.parametrize(("sent", "scale"), [(1_000_000, "linear"), (1000, "log"), (0, "linear")])
+def test_the_curves_run_against_epochs_seconds_and_bytes(sent, scale, tmp_path):
+    runs = [read_run(write_run(tmp_path / "a")), read_run(write_run(tmp_path / "b", sent=sent))]
+    figure = curves.draw(runs, None, own=True)
+    assert {panel.get_xlabel(): list(panel.lines[0].get_xdata()) for panel in figure.axes} == {
+        "epoch": [1, 2, 3],
+        "training time (s)": [10, 20, 30],
+        "sent by all ranks (MB)": [1.5, 3, 4.5],
+    }
+    assert list(figure.axes[0].lines[0].get_ydata()) == pytest.approx([65, 80.27, 79])
+    assert figure.axes[2].get_xscale() == scale
+    assert [text.get_text()[:2] for text in figure.legends[0].texts] == ["a:", "b:"]
+    pyplot().close(figure)
+
+
+def test_a_folder_that_is_no_run(refusal, tmp_path):
+    write_run(tmp_path / "runs/a")
+    assert refusal(tmp_path / "absent") == f"error: {tmp_path}/absent is not a run: there is no such folder"
+    assert "it has no config.json" in refusal(tmp_path)
+    assert "it is a file" in refusal(tmp_path / "runs/a/metrics.jsonl")
+    assert f"compare them with {tmp_path}/runs/*/" in refusal(tmp_path / "runs")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ('{"format_ver', "config.json is damaged"),
+        ('{"format_version": 2}', "format_version 2, but this reads up to 1; upgrade"),
+        ('{"model_type": "bert"}', "is not a run"),
+        ("[]", "is not a run"),
+    ],
+)
+def test_a_bad_config(config, message, refusal, tmp_path):
+    (tmp_path / "config.json").write_text(config)
+    assert message in refusal(tmp_path)
+
+
+def test_a_plot_or_a_target_that_cannot_be_had(refusal, tmp_path, monkeypatch):
+    run = write_run(tmp_path / "a")
+    assert "as in --target 85" in refusal(run, "--target", 0.85)
+    assert "first epoch" in refusal(write_run(tmp_path / "b", []), "--plot", tmp_path / "curves.png")
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "pip install matplotlib" in refusal(run, "--plot", tmp_path / "curves.png")
+
+
+def test_the_command_loads_neither_torch_nor_mpi(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "decentsgd.report", write_run(tmp_path / "a")]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    imported = {text.rpartition("|")[2].strip() for text in done.stderr.splitlines()}
+    assert "84.00" in done.stdout and "json" in imported
+    assert not imported & {"torch", "mpi4py.MPI", "matplotlib"}
