@@ -33,6 +33,11 @@ class NetworkProfile:
     exchange: Link
     allreduce: Link
 
+    @property
+    def links(self) -> dict[str, Link]:
+        """Both links, by the names that people see."""
+        return {"exchange": self.exchange, f"all-reduce ({self.backend})": self.allreduce}
+
 
 @dataclass(frozen=True)
 class Layer:

@@ -80,7 +80,9 @@ class Plan:
         """The layer counts that make the slowest of `stages` stages fastest, for `Pipeline(balance=...)`."""
         layers = self.model.layers
         if not self.model.sequential:
-            raise InputError("only an nn.Sequential can be cut into stages, and the profiled model is not one")
+            raise InputError(
+                "only an nn.Sequential can be cut into stages, and the profiled model is not one"
+            )
         if not 1 <= stages <= len(layers):
             raise InputError(
                 f"cannot cut {len(layers)} layers into {stages} stages; use 1 to {len(layers)} stages"

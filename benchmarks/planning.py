@@ -1,0 +1,245 @@
+"""Are the profiler's measurements right, and are its plans any good?
+
+    python benchmarks/planning.py [network] [layers] [steps] [stages]
+
+network  the limit of two hosts at 100 Mbit/s and 1 Gbit/s, and how long the command takes to find it
+layers   the layer times added up, against steps timed here
+steps    ResNet-18 on two hosts at 1 Gbit/s: predicted and measured step times, and the choice of buckets
+stages   ResNet-50 in 4 stages: the slowest stage under planned cuts, and cuts by layers or parameters
+
+`network` and `steps` need root and Open MPI (see hosts.py).
+"""
+
+import argparse
+import copy
+import json
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from itertools import accumulate, pairwise
+from pathlib import Path
+from statistics import median
+
+from hosts import Hosts, unavailable
+from reporting import RESULTS, publish, table
+
+BATCH, SHAPE, CLASSES = 16, (3, 32, 32), 10
+PROFILE = ["-m", "decentsgd.profile", "--model", "resnet18", "--dataset", "cifar10", "--device", "cpu"]
+COLUMNS = ("what", "found", "against", "ratio", "target", "met")
+RATES = {"100mbit": 100e6 / 8, "1gbit": 1e9 / 8}
+
+
+def row(what, found, against, ratio, target, met):
+    return dict(
+        zip(COLUMNS, (what, found, against, f"{ratio:.3f}", target, "yes" if met else "NO"), strict=True)
+    )
+
+
+def near(what, found_s, against_s, percent):
+    ratio = found_s / against_s
+    return row(
+        what, ms(found_s), ms(against_s), ratio, f"within {percent} %", abs(ratio - 1) <= percent / 100
+    )
+
+
+def no_slower(what, found_s, against_s):
+    return row(what, ms(found_s), ms(against_s), found_s / against_s, "at most 1", found_s <= against_s)
+
+
+def ms(seconds):
+    return f"{1000 * seconds:.1f} ms"
+
+
+def run_on(hosts, arguments):
+    done = hosts.run(arguments, timeout=600)
+    if done.returncode:
+        sys.exit(f"the job failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def profile_on(hosts):
+    """Run the command. Returns the plan's path and the seconds it took, launch included."""
+    path = RESULTS / f"planning-{hosts.rate}.json"
+    start = time.perf_counter()
+    text = run_on(hosts, [*PROFILE, "--batch-size", BATCH, "--out", path, "--plot", path.with_suffix(".png")])
+    seconds = time.perf_counter() - start
+    path.with_suffix(".txt").write_text(text)
+    if min(hosts.bytes_sent()) < 2**24:
+        sys.exit("the traffic bypassed the limited links")
+    return path, seconds
+
+
+def setting(name):
+    import torch
+
+    from decentsgd import models
+
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    return models.build(name, SHAPE, CLASSES), torch.randn(BATCH, *SHAPE), torch.randint(CLASSES, (BATCH,))
+
+
+def backward(model, x, y):
+    from torch.nn.functional import cross_entropy
+
+    model.zero_grad()
+    cross_entropy(model(x), y).backward()
+
+
+def timed(work, *arguments):
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+def network():
+    for rate, limit in RATES.items():
+        with Hosts(2, rate=rate) as hosts:
+            path, seconds = profile_on(hosts)
+        for kind in ("exchange", "allreduce"):
+            found = json.loads(path.read_text())["network"][kind]["bandwidth_bytes_per_s"]
+            cells = f"{found / 1e6:.2f} MB/s", f"{limit / 1e6:.2f} MB/s", found / limit
+            yield row(
+                f"{rate}: {kind} bandwidth / limit", *cells, "within 10 %", abs(found / limit - 1) <= 0.1
+            )
+        yield row(
+            f"{rate}: the whole command", f"{seconds:.0f} s", "60 s", seconds / 60, "below 1", seconds < 60
+        )
+
+
+def layers():
+    from decentsgd.profiling import profile_layers
+
+    for name in ("lenet", "mlp", "res", "VGG", "resnet18", "resnet50"):
+        model, x, y = setting(name)
+        profile = profile_layers(model, x, y)
+        step_s = median(timed(backward, model, x, y) for _ in range(max(5, int(0.5 / profile.step_s))))
+        yield near(f"{name}: layer sum / unprofiled step", profile.layer_sum_s, step_s, 15)
+
+
+def steps():
+    with Hosts(2, rate="1gbit") as hosts, tempfile.TemporaryDirectory() as folder:
+        path, _ = profile_on(hosts)
+        out = Path(folder) / "steps.json"
+        run_on(hosts, [__file__, "--worker", path, out])
+        measured, plan = json.loads(out.read_text()), json.loads(path.read_text())
+    gossip = plan["gossip"]
+    for name, label, predicted in (
+        ("planned", "DDP", plan["ddp"]["step_s"]),
+        ("blocking", "blocking gossip", gossip["blocking_step_s"]),
+        ("overlapped", "overlapped gossip", gossip["overlapped_step_s"]),
+        ("budget", f"overlapped gossip at budget {gossip['budget']}", gossip["budget_step_s"]),
+    ):
+        yield near(f"{label}: predicted / measured", predicted, measured[name], 20)
+    for rival in ("one bucket", "one a layer", "DDP's default"):
+        yield no_slower(f"buckets: planned / {rival}", measured["planned"], measured[rival])
+
+
+def time_steps(plan_path, out):
+    """One rank of `steps`. The DDP contenders take turns, so that a change of load reaches all of them."""
+    import torch
+    from torch.nn.parallel import DistributedDataParallel
+
+    import decentsgd
+    from decentsgd.profiling import load_plan
+    from decentsgd.transport.process_group import close_group, open_group
+
+    world = decentsgd.init(device="cpu")
+    model, x, y = setting("resnet18")
+    plan = load_plan(plan_path, model)
+
+    def trainer(module, after=lambda: None):
+        optimizer = torch.optim.SGD(module.parameters(), lr=1e-3, momentum=0.9)
+        return lambda: (backward(module, x, y), optimizer.step(), after())
+
+    # A layer here is a module that holds parameters: a convolution, a BatchNorm, a linear map.
+    layer_mb = defaultdict(float)
+    for gradient in plan.model.gradients:
+        layer_mb[gradient.name.rpartition(".")[0]] += gradient.size_bytes / 2**20
+    group = open_group(world.comm, "gloo", timeout=600, device=world.device)
+    contenders = {
+        name: trainer(DistributedDataParallel(copy.deepcopy(model), process_group=group, **options))
+        for name, options in {
+            "planned": plan.ddp_options(),
+            "one bucket": {"bucket_cap_mb": 1024},
+            "one a layer": {"bucket_cap_mb_list": list(layer_mb.values())},
+            "DDP's default": {},
+        }.items()
+    }
+    samples = defaultdict(list)
+    for _ in range(2 + 9):  # DDP settles on its buckets in the second step
+        for name, step in contenders.items():
+            world.comm.Barrier()
+            samples[name].append(timed(step))
+    measured = {name: median(times[2:]) for name, times in samples.items()}
+    contenders.clear()
+    close_group(group)
+
+    for name, options, count in (
+        ("blocking", {}, 6),
+        ("overlapped", {"overlap": True}, 8),
+        ("budget", {"overlap": True, "budget": plan.budget}, 24),
+    ):
+        with decentsgd.Gossip(model, piece_bytes=plan.piece_bytes, **options) as gossip:
+            step = trainer(model, gossip.step)
+            warm_up = count // 4 + 1
+            measured[name] = sum([timed(step) for _ in range(warm_up + count)][warm_up:]) / count
+    if world.rank == 0:
+        Path(out).write_text(json.dumps(measured))
+
+
+def stages():
+    import torch
+
+    from decentsgd.cuts import best_cuts
+    from decentsgd.profiling import partition, profile_layers
+
+    model, x, y = setting("resnet50")
+    balances = {
+        "planned": partition(profile_layers(model, x, y)).balance(4),
+        "layer count": [len(part) for part in torch.arange(len(model)).tensor_split(4)],
+        "parameter count": best_cuts([sum(p.numel() for p in layer.parameters()) for layer in model], 4),
+    }
+    with torch.no_grad():
+        activations = list(accumulate(model, lambda value, layer: layer(value.clone()), initial=x))
+
+    def run_stage(begin, end):
+        output = model[begin:end](activations[begin].detach().requires_grad_(begin > 0).clone())
+        output.backward(torch.ones_like(output))
+
+    spans = {name: list(pairwise(accumulate(balance, initial=0))) for name, balance in balances.items()}
+    samples = {span: [] for each in spans.values() for span in each}
+    for _ in range(7):
+        for span, times in samples.items():
+            model.zero_grad()
+            times.append(timed(run_stage, *span))
+    slowest = {name: max(median(samples[span]) for span in each) for name, each in spans.items()}
+    for rival in ("layer count", "parameter count"):
+        what = f"slowest stage: planned {balances['planned']} / by {rival} {balances[rival]}"
+        yield no_slower(what, slowest["planned"], slowest[rival])
+
+
+PARTS = {"network": network, "layers": layers, "steps": steps, "stages": stages}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="default: all four")
+    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.worker:
+        return time_steps(*options.worker)
+    parts = options.parts or list(PARTS)
+    if unknown := [part for part in parts if part not in PARTS]:
+        parser.error(f"unknown part {unknown[0]}; choose from {', '.join(PARTS)}")
+    if {"network", "steps"} & set(parts) and (reason := unavailable()):
+        parser.error(reason)
+    RESULTS.mkdir(exist_ok=True)
+    for part in parts:
+        rows = list(PARTS[part]())
+        publish(f"planning-{part}", f"Planning: {part}", [table(COLUMNS, map(dict.values, rows))], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""`mpirun -np 2 python -m decentsgd.profile`: measure the network and a model, and write a plan."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from decentsgd.errors import InputError
+from decentsgd.training import values
+from decentsgd.training.options import FLAGS, SCHEDULES, flag
+from decentsgd.world import launcher_rank
+
+# These mean what they mean in train, so that the step measured is the step trained.
+_AS_IN_TRAIN = ("model", "dataset", "data_root", "classes", "batch_size", "optimizer", "amp", "device")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see --help")
+
+    def print_help(self, file: Any = None) -> None:
+        if launcher_rank() == 0:
+            super().print_help(file)
+
+
+def _explained(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse shows a reader's own message only when it comes in an ArgumentTypeError."""
+
+    def convert(word: str) -> Any:
+        try:
+            return read(word)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return convert
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="mpirun -np N python -m decentsgd.profile",
+        description="Measure the network and a model, and write a plan for train --plan.",
+        allow_abbrev=False,
+    )
+
+    def add(name: str, default: Any, *, type: Callable[[str], Any], help: str, **more: Any) -> None:
+        shown = help if default is None else f"{help} (default: {default})"
+        parser.add_argument(flag(name), default=default, type=_explained(type), help=shown, **more)
+
+    for field in FLAGS:
+        if field.name in _AS_IN_TRAIN:
+            add(field.name, field.default, **field.metadata)
+    add("graph", None, metavar="NAME|FILE", type=values.text, help="the budget's graph (default: complete)")
+    add(
+        "schedule",
+        None,
+        metavar="NAME",
+        type=values.choice(*SCHEDULES),
+        help=f"the budget's schedule: {', '.join(SCHEDULES)} (default: as in train)",
+    )
+    add("stages", None, metavar="K", type=values.count, help="show and store the cuts for K stages")
+    add("out", "profile.json", metavar="FILE", type=values.text, help="where the plan goes")
+    add("plot", None, metavar="FILE", type=values.text, help="draw the bandwidth curve and the timeline")
+    add("timeout", 600, metavar="SECONDS", type=values.positive, help="how long to wait for another rank")
+    options = parser.parse_args(argv)
+    if options.plot and Path(options.plot).resolve() == Path(options.out).resolve():
+        raise InputError(f"--out and --plot both name {options.out}; give two files")
+    return options
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        options = parse(argv)
+    except InputError as error:
+        if launcher_rank() != 0:
+            return 0  # a launcher may end the job at the first failure, before rank 0 has said why
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+
+    from decentsgd.profiling.command import run
+
+    return run(options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,88 @@
+"""Gossip's piece size and budget, and its step times on a given schedule."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections import Counter
+from functools import cache
+from typing import TYPE_CHECKING
+
+from decentsgd.graph_manager import Round, Schedule, build_schedule
+from decentsgd.profiling.link import SATURATED
+from decentsgd.profiling.measurements import LayerProfile, Link
+from decentsgd.profiling.plan import GossipPlan
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+# Below this, the calls that convert, send and mix a piece cost more than its bytes, on any link.
+_MIN_PIECE_BYTES = 2**18
+# Traffic counts as hidden while waiting for it adds no more than this share of the compute.
+_HIDDEN = 0.02
+# Every budget with two significant digits, from 1 down.
+_BUDGETS = (1.0, *(digits / 10**places for places in (2, 3, 4) for digits in range(99, 9, -1)))
+
+
+def piece_size(link: Link) -> int:
+    """The saturation size, raised to where latency is 3 % of a piece's time, as a power of two."""
+    amortised = SATURATED / (1 - SATURATED) * link.latency_s * link.bandwidth_bytes_per_s
+    size = max(link.saturation_bytes, min(amortised, link.sizes_bytes[-1]), _MIN_PIECE_BYTES)
+    return 2 ** math.ceil(math.log2(size))
+
+
+def plan_gossip(model: LayerProfile, link: Link, graph: nx.Graph, label: str, name: str | None) -> GossipPlan:
+    """Plan for schedule `name` on `graph`. If no budget hides its traffic, suggest the smallest tried."""
+    exchange_s = link.seconds(model.trainable_bytes)
+    # An overlapped exchange takes a snapshot before it and adds a correction after it.
+    handover_s = 2 * model.copy_s
+
+    @cache
+    def schedule_at(budget: float) -> tuple[Schedule, list[float]]:
+        schedule = build_schedule(graph, name, budget=budget)
+        steps = range(max(512, math.ceil(32 / budget)))
+        return schedule, [exchange_s * sum(map(_busiest, schedule.rounds_at(t))) for t in steps]
+
+    def hides(budget: float) -> bool:
+        return mean_wait(schedule_at(budget)[1], model.compute_s) <= _HIDDEN * model.compute_s
+
+    def overlapped_step_s(budget: float) -> float:
+        transfers = schedule_at(budget)[1]
+        active = sum(map(bool, transfers)) / len(transfers)
+        return model.compute_s + mean_wait(transfers, model.compute_s) + active * handover_s
+
+    full, transfers = schedule_at(1.0)
+    traffic_s = sum(transfers) / len(transfers)
+    budget = 1.0
+    if not hides(budget):
+        # Each try solves a schedule, so skip those far below the budget that would hide on average.
+        tries = [each for each in _BUDGETS if each * traffic_s >= model.compute_s / 64] or [1.0]
+        budget = tries[bisect.bisect_left(tries[:-1], True, key=hides)]
+    return GossipPlan(
+        graph=label,
+        schedule=full.name,
+        piece_bytes=piece_size(link),
+        budget=budget,
+        matchings_per_step=schedule_at(budget)[0].matchings_per_step,
+        exchange_s=exchange_s,
+        blocking_step_s=model.compute_s + traffic_s,
+        overlapped_step_s=overlapped_step_s(1.0),
+        budget_step_s=overlapped_step_s(budget),
+    )
+
+
+def mean_wait(transfers_s: list[float], compute_s: float) -> float:
+    """The wait a step under overlap, where a step that sends first waits for the exchange in flight."""
+    waited = in_flight = 0.0
+    for transfer in transfers_s:
+        in_flight = max(0.0, in_flight - compute_s)
+        if transfer:
+            waited += in_flight
+            in_flight = transfer
+    return waited / len(transfers_s)
+
+
+def _busiest(round_: Round) -> int:
+    """The most models that one rank's port carries in one direction."""
+    ends = Counter(end for source, target, _ in round_.arcs for end in ((source, "out"), (target, "in")))
+    return max(ends.values(), default=0)

@@ -1,0 +1,148 @@
+"""What `python -m decentsgd.profile` does once its flags are read."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from decentsgd import data, models
+from decentsgd.errors import InputError
+from decentsgd.graph_manager import build_schedule, load_graph
+from decentsgd.optim import QGM
+from decentsgd.profiling import figure
+from decentsgd.profiling.layers import profile_layers
+from decentsgd.profiling.network import profile_network
+from decentsgd.profiling.partitioner import partition
+from decentsgd.profiling.plan import Plan
+from decentsgd.profiling.step import is_sequential
+from decentsgd.profiling.summary import summary
+from decentsgd.transport.channel import Channel
+from decentsgd.world import World, init, launcher_rank, leave
+
+_WHAT = "while profiling"
+_AUTOCAST = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_OPTIMIZERS: dict[str, Any] = {
+    "sgd": None,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "qgm": partial(QGM, lr=1e-3),
+}
+_SWEEP_BYTES = (2**25, 2**28)
+
+Result = TypeVar("Result")
+
+
+def run(options: Namespace) -> int:
+    """Profile, plan and report. Bad input is found before anything is measured, where that can be done."""
+    try:
+        world = init(device=options.device)
+        with closing(Channel(world.comm, timeout=options.timeout)) as channel:
+            channel.from_first(partial(_check, options, world.size), _WHAT)
+            plan = _profile(options, world, channel)
+            channel.from_first(partial(_report, options, plan), _WHAT)
+    except InputError as error:
+        if launcher_rank() == 0:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        leave(2)
+    return 0
+
+
+def _check(options: Namespace, ranks: int) -> None:
+    for path in filter(None, (options.out, options.plot)):
+        _check_writable(Path(path))
+    if options.plot:
+        figure.check_format(options.plot)
+    if ranks > 1:
+        build_schedule(load_graph(options.graph or "complete", ranks), options.schedule)
+    elif options.graph or options.schedule:
+        raise InputError("--graph and --schedule need a network to measure; start with mpirun -np 2 or more")
+
+
+def _check_writable(path: Path) -> None:
+    try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; name a file")
+        tempfile.TemporaryFile(
+            dir=next(folder for folder in path.absolute().parents if folder.exists())
+        ).close()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; choose another path") from error
+
+
+def _profile(options: Namespace, world: World, channel: Channel) -> Plan:
+    x, y, classes = _batch(options, channel)
+    model = _on_all(partial(_model, options, tuple(x.shape[1:]), classes), channel).to(world.device)
+    if world.rank == 0:
+        print(f"profiling {options.model} on batches of shape {list(x.shape)}", flush=True)
+    # All ranks compute at once, as they do in training, so ranks on one host compete for it here too.
+    optimizer, autocast = _OPTIMIZERS[options.optimizer], _AUTOCAST[options.amp]
+    layers = _on_all(partial(profile_layers, model, x, y, optimizer=optimizer, autocast=autocast), channel)
+    past_largest = 2 * max(
+        channel.gather(max(layer.parameter_bytes for layer in layers.layers), _WHAT).values()
+    )
+    max_bytes = min(max(past_largest, _SWEEP_BYTES[0]), _SWEEP_BYTES[1])
+    network = profile_network(world.comm, device=world.device, max_bytes=max_bytes, timeout=options.timeout)
+    return partition(
+        layers,
+        network,
+        graph=options.graph or "complete",
+        schedule=options.schedule,
+        stages=options.stages,
+        comm=world.comm,
+        timeout=options.timeout,
+    )
+
+
+def _batch(options: Namespace, channel: Channel) -> tuple[torch.Tensor, torch.Tensor, int]:
+    """Random images where the data set's shape is known, so that nothing is downloaded."""
+    if described := data.describe(options.dataset):
+        shape, classes = described
+        x, y = torch.randn(options.batch_size, *shape), torch.randint(classes, (options.batch_size,))
+    else:
+        loaded = data.load(options.dataset, options.data_root, gather=partial(channel.gather, what=_WHAT))
+        indices = torch.arange(options.batch_size).numpy() % len(loaded.train)
+        (x, y), classes = next(iter(loaded.train.batches([indices]))), loaded.classes
+    if options.classes and options.classes < classes:
+        raise InputError(
+            f"--classes {options.classes} is below the data's {classes}; leave it out or raise it"
+        )
+    return x, y, options.classes or classes
+
+
+def _model(options: Namespace, shape: tuple[int, ...], classes: int) -> nn.Module:
+    model = models.build(options.model, shape, classes, options.dataset)
+    if options.stages and not is_sequential(model):
+        raise InputError(f"--stages needs an nn.Sequential, and {options.model} is not one; leave it out")
+    if options.stages and options.stages > len(model._modules):
+        raise InputError(f"{options.model} has {len(model._modules)} layers; give at most that many --stages")
+    return model.train()
+
+
+def _on_all(work: Callable[[], Result], channel: Channel) -> Result:
+    """Do `work` on every rank. Bad input on any of them is raised on all."""
+    problem = None
+    try:
+        result = work()
+    except InputError as error:
+        problem = str(error)
+    for problem_somewhere in filter(None, channel.gather(problem, _WHAT).values()):
+        raise InputError(problem_somewhere)
+    return result
+
+
+def _report(options: Namespace, plan: Plan) -> None:
+    print(summary(plan), flush=True)
+    plan.save(options.out)
+    print(f"\nwrote {options.out}; use it with train --plan {options.out}", flush=True)
+    if options.plot:
+        figure.draw(plan, options.plot)
+        print(f"wrote {options.plot}", flush=True)

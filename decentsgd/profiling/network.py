@@ -1,0 +1,95 @@
+"""The network profiler: a neighbour exchange as gossip does it, and an all-reduce as DDP does it."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import torch
+
+from decentsgd.errors import InputError
+from decentsgd.profiling.link import TimeTrain, measure_link
+from decentsgd.profiling.measurements import NetworkProfile
+from decentsgd.transport.channel import Channel
+from decentsgd.transport.process_group import close_group, open_group
+from decentsgd.world import attach
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+_WHAT = "while profiling the network"
+_MIN_SWEEP_BYTES = 2**16
+
+
+def profile_network(
+    comm: MPI.Intracomm | None = None,
+    *,
+    device: torch.device | str = "cpu",
+    max_bytes: int = 2**25,
+    timeout: float = 600.0,
+) -> NetworkProfile | None:
+    """Measure the links between the ranks of `comm` (default: all), with tensors on `device`.
+
+    Every rank must call it, and every rank gets the same result: None when there is only one.
+    All ranks send at once and the slowest sets the time, as in a training step.
+    """
+    comm = attach(comm)
+    if not isinstance(max_bytes, int) or max_bytes < _MIN_SWEEP_BYTES:
+        raise InputError(f"max_bytes must be a whole number, at least {_MIN_SWEEP_BYTES}, not {max_bytes!r}")
+    if comm.Get_size() == 1:
+        return None
+    device = torch.device(device)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    with closing(Channel(comm, timeout=timeout)) as channel:
+        settings = channel.gather((max_bytes, device.type), _WHAT)
+        if len(set(settings.values())) > 1:
+            raise InputError(f"all ranks must give the same max_bytes and kind of device, not {settings}")
+        hosts = channel.gather(socket.gethostname(), _WHAT)
+        target, source = far_neighbours(hosts, channel.rank)
+        outgoing, incoming = torch.zeros(2, max_bytes // 4, dtype=torch.float32, device=device)
+
+        def exchange(count: int) -> None:
+            receive = channel.irecv(incoming[:count], source)
+            channel.wait([receive, channel.isend(outgoing[:count], target)], _WHAT)
+
+        exchange_link = measure_link(_timer(exchange, channel, device), max_bytes)
+        group = open_group(comm, backend, timeout=timeout, device=device)
+        try:
+
+            def allreduce(count: int) -> None:
+                group.allreduce([outgoing[:count]]).wait()
+
+            allreduce_link = measure_link(_timer(allreduce, channel, device), max_bytes)
+        finally:
+            close_group(group)
+    return NetworkProfile(len(hosts), len(set(hosts.values())), backend, exchange_link, allreduce_link)
+
+
+def far_neighbours(hosts: dict[int, str], rank: int) -> tuple[int, int]:
+    """Whom `rank` sends to and hears from: half way round the ranks sorted by host, so on another host."""
+    order = sorted(hosts, key=lambda other: (hosts[other], other))
+    place, half = order.index(rank), len(order) // 2
+    return order[(place + half) % len(order)], order[place - half]
+
+
+def _timer(transfer: Callable[[int], None], channel: Channel, device: torch.device) -> TimeTrain:
+    def send(size: int, messages: int) -> None:
+        for _ in range(messages):
+            transfer(size // 4)
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+
+    def time_train(size: int, messages: int, head: int) -> float:
+        if head:
+            send(head, 1)
+        start = time.perf_counter()
+        send(size, messages)
+        # The gather is also the barrier before the next sample.
+        return max(channel.gather(time.perf_counter() - start, _WHAT).values()) / messages
+
+    channel.barrier(_WHAT)
+    send(4, 3)  # the first messages open the connections
+    return time_train
