@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,14 +99,20 @@ def _share_cores(mine: set[int], on_host: list[set[int]]) -> None:
 
     if os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS"):
         return
+    # Under mpirun MKL starts with one thread. torch.set_num_threads switches MKL's dynamic mode off,
+    # which is the only way to tell a user's choice from that default.
+    untouched = getattr(ctypes.CDLL(torch._C.__file__), "mkl_serv_get_dynamic", None)
+    if untouched is not None and not untouched():
+        return
     share = len(mine) // sum(1 for cores in on_host if cores & mine)
     try:  # a container may see many more cores than it may use
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         share = min(share, quota // period // len(on_host))
     except (OSError, ValueError):
         pass
-    # Only ever lowered, so that a smaller count set by the user or by an earlier call stands.
-    torch.set_num_threads(max(1, min(share, torch.get_num_threads())))
+    if untouched is None:  # without MKL the default is every core, so a smaller count is the user's
+        share = min(share, torch.get_num_threads())
+    torch.set_num_threads(max(1, share))
 
 
 def _choose_device(wanted: str | torch.device | None, local_rank: int) -> torch.device:

@@ -15,7 +15,9 @@ MPIRUN = shutil.which("mpirun", path=SEARCH_PATH) or "mpirun"
 
 @functools.cache
 def is_open_mpi():
-    return "Open MPI" in subprocess.run([MPIRUN, "--version"], capture_output=True, text=True, timeout=60).stdout
+    return (
+        "Open MPI" in subprocess.run([MPIRUN, "--version"], capture_output=True, text=True, timeout=60).stdout
+    )
 
 
 @contextlib.contextmanager

@@ -121,12 +121,16 @@ class Channel(Messages):
         self, known: dict[int, bytes], target: int, source: int, what: str, timeout: float | None
     ) -> dict[int, bytes]:
         message = torch.frombuffer(bytearray(pickle.dumps(known)), dtype=torch.uint8)
-        sends = [self.isend(part, target, _TAG) for part in (torch.tensor(len(message), device="cpu"), message)]
+        sends = [
+            self.isend(part, target, _TAG) for part in (torch.tensor(len(message), device="cpu"), message)
+        ]
         length = torch.tensor(0, device="cpu")
         heard = {}
         if self._complete([self.irecv(length, source, _TAG)], what, timeout):
             reply = bytearray(int(length))
-            if self._complete([self.irecv(torch.frombuffer(reply, dtype=torch.uint8), source, _TAG)], what, timeout):
+            if self._complete(
+                [self.irecv(torch.frombuffer(reply, dtype=torch.uint8), source, _TAG)], what, timeout
+            ):
                 heard = pickle.loads(reply)
         self.wait(sends, what, timeout)
         return heard

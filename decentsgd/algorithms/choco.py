@@ -1,0 +1,66 @@
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decentsgd.algorithms.base import Algorithm
+from decentsgd.algorithms.compressors import build_compressor
+from decentsgd.algorithms.neighbours import Neighbours
+from decentsgd.errors import InputError
+
+
+@dataclass
+class Choco(Algorithm):
+    """CHOCO-SGD (Koloskova et al., arXiv 1902.00340): gossip on public estimates x̂, sent compressed.
+
+        q_i = Q(x_i − x̂_i);   x̂_i += q_i;   x_i += γ Σ w_ij (x̂_j − x̂_i)
+
+    `compressor` is topk:FRACTION, randk:FRACTION, sign or qsgd:LEVELS. Constant weights cost two model
+    copies. Changing weights need estimates for each edge: two copies for each neighbour, and one more.
+    """
+
+    compressor: str = "topk:0.1"
+    gamma: float = 0.1
+
+    def __post_init__(self) -> None:
+        self._q = build_compressor(self.compressor)
+        if not (isinstance(self.gamma, int | float) and 0 < self.gamma <= 1):
+            raise InputError(f"choco's gamma must be above 0 and at most 1, not {self.gamma!r}")
+
+    def initial_state(self, x: Tensor, constant: bool) -> dict[str, Any]:
+        if constant:
+            return {"estimate": x.clone(), "pull": torch.zeros_like(x)}
+        return {"origin": x.clone(), "edges": {}}
+
+    def update(self, x: Tensor, neighbours: Neighbours) -> None:
+        if "pull" in neighbours.state:
+            self._with_running_sum(x, neighbours)
+        else:
+            self._edge_by_edge(x, neighbours)
+
+    def _with_running_sum(self, x: Tensor, neighbours: Neighbours) -> None:
+        estimate, pull = neighbours.state["estimate"], neighbours.state["pull"]  # pull = Σ w (x̂_j − x̂_i)
+        message = self._q.pack(x - estimate, neighbours.sizes, neighbours.random)
+        self._q.add_(estimate, message, neighbours.sizes)
+        self._q.add_(pull, message, neighbours.sizes, -sum(neighbours.weights.values()))
+        for peer, theirs in neighbours.exchange(message).items():
+            self._q.add_(pull, theirs, neighbours.sizes, neighbours.weights[peer])
+        x.add_(pull, alpha=self.gamma)
+
+    def _edge_by_edge(self, x: Tensor, neighbours: Neighbours) -> None:
+        """A running sum stalls when the weights change, so each edge keeps both its ends' estimates."""
+        if set(neighbours.targets) != set(neighbours.weights):
+            raise InputError(
+                f"choco needs links that go both ways, but step {neighbours.step} has a one-way link"
+            )
+        edges, origin, messages = neighbours.state["edges"], neighbours.state["origin"], {}
+        for peer in neighbours.targets:
+            if peer not in edges:
+                edges[peer] = [origin.clone(), origin.clone()]
+            messages[peer] = self._q.pack(x - edges[peer][0], neighbours.sizes, neighbours.random)
+        for peer, message in neighbours.exchange(messages).items():
+            mine, theirs = edges[peer]
+            self._q.add_(mine, messages[peer], neighbours.sizes)
+            self._q.add_(theirs, message, neighbours.sizes)
+            x.add_(theirs - mine, alpha=self.gamma * neighbours.weights[peer])

@@ -1,0 +1,146 @@
+"""CHOCO's compression operators. A message is packed bytes, whose length depends only on the model."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from decentsgd.errors import InputError
+
+
+class Compressor(Protocol):
+    def pack(self, v: Tensor, sizes: Sequence[int], random: np.random.Generator) -> Tensor:
+        """Q(v) as bytes on the CPU. `sizes` are the lengths of the tensors in v."""
+
+    def add_(self, target: Tensor, message: Tensor, sizes: Sequence[int], weight: float = 1.0) -> None:
+        """target += weight · Q(v)."""
+
+
+class TopK:
+    """The entries of largest magnitude, as values and integer indices."""
+
+    def __init__(self, fraction: str = "0.1") -> None:
+        self._fraction = float(fraction)
+        if not 0 < self._fraction <= 1:
+            raise ValueError
+
+    def pack(self, v: Tensor, sizes: Sequence[int], random: np.random.Generator) -> Tensor:
+        indices = self._choose(v, self._count(v), random)
+        return _join(v[indices], indices.to(_index_type(v)))
+
+    def add_(self, target: Tensor, message: Tensor, sizes: Sequence[int], weight: float = 1.0) -> None:
+        values, indices = _split(message, self._count(target), target.dtype)
+        indices = indices.view(_index_type(target)).to(target.device)
+        target.index_add_(0, indices, values.to(target.device), alpha=weight)
+
+    def _count(self, v: Tensor) -> int:
+        return max(1, int(self._fraction * len(v) + 1e-9))
+
+    def _choose(self, v: Tensor, count: int, random: np.random.Generator) -> Tensor:
+        if v.is_cpu and v.element_size() >= 4:  # several times faster than torch.topk
+            return torch.from_numpy(np.argpartition(np.abs(v.numpy()), -count)[-count:])
+        return v.abs().topk(count, sorted=False).indices
+
+
+class RandomK(TopK):
+    """Entries chosen at random, not rescaled."""
+
+    def _choose(self, v: Tensor, count: int, random: np.random.Generator) -> Tensor:
+        return torch.from_numpy(random.choice(len(v), count, replace=False, shuffle=False)).to(v.device)
+
+
+class Sign:
+    """(‖v‖₁ / d) · sign(v) for each tensor, at one bit an entry. Zero counts as positive."""
+
+    def pack(self, v: Tensor, sizes: Sequence[int], random: np.random.Generator) -> Tensor:
+        scales = torch.stack([part.abs().mean() for part in v.split(list(sizes))])
+        return _join(scales, _pack_bits((v < 0).cpu().numpy().view(np.uint8), 1))
+
+    def add_(self, target: Tensor, message: Tensor, sizes: Sequence[int], weight: float = 1.0) -> None:
+        scales, bits = _split(message, len(sizes), target.dtype)
+        signs = _unpack_bits(bits, 1, len(target)).to(target).mul_(-2).add_(1)
+        for part, sign, scale in zip(
+            target.split(list(sizes)), signs.split(list(sizes)), scales.tolist(), strict=True
+        ):
+            part.add_(sign, alpha=weight * scale)
+
+
+class QSGD:
+    """|v| / ‖v‖₂ rounded at random to one of s levels, and divided by 1 + min(d/s², √d/s) to contract."""
+
+    def __init__(self, levels: str = "127") -> None:
+        self._levels = int(levels)
+        if not 1 <= self._levels < 2**15:
+            raise ValueError
+        self._bits = (2 * self._levels).bit_length()
+
+    def pack(self, v: Tensor, sizes: Sequence[int], random: np.random.Generator) -> Tensor:
+        d, s = len(v), self._levels
+        norm = torch.linalg.vector_norm(v, dtype=torch.float64).item()
+        # Rounding the signed value at random is the same as rounding its magnitude.
+        levels = torch.from_numpy(random.random(d, dtype=np.float32))
+        levels.add_(v.float().cpu(), alpha=s / norm if norm > 1e-30 else 0.0).floor_().nan_to_num_().clamp_(
+            -s, s
+        )
+        codes = levels.add_(s).numpy().astype(np.uint8 if self._bits <= 8 else np.uint16)
+        unit = norm / s / (1 + min(d / s**2, math.sqrt(d) / s))
+        return _join(torch.tensor([unit], dtype=torch.float64), _pack_bits(codes, self._bits))
+
+    def add_(self, target: Tensor, message: Tensor, sizes: Sequence[int], weight: float = 1.0) -> None:
+        unit, bits = _split(message, 1, torch.float64)
+        levels = (
+            _unpack_bits(bits, self._bits, len(target)).to(target.device, torch.float32).sub_(self._levels)
+        )
+        target.add_(levels, alpha=weight * unit.item())
+
+
+_COMPRESSORS: dict[str, Callable[..., Compressor]] = {
+    "topk": TopK,
+    "randk": RandomK,
+    "sign": Sign,
+    "qsgd": QSGD,
+}
+
+
+def build_compressor(text: str) -> Compressor:
+    name, *arguments = str(text).split(":")
+    try:
+        return _COMPRESSORS[name](*arguments)
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            f"unknown compressor {text!r}; use topk:F or randk:F with 0 < F <= 1, sign, "
+            "or qsgd:S with 1 to 32767 levels"
+        ) from None
+
+
+def _index_type(v: Tensor) -> torch.dtype:
+    return torch.int32 if len(v) <= 2**31 else torch.int64
+
+
+def _join(head: Tensor, rest: Tensor) -> Tensor:
+    padding = torch.zeros(-head.nbytes % 8, dtype=torch.uint8, device="cpu")  # keeps the rest aligned
+    return torch.cat([head.cpu().view(torch.uint8), padding, rest.cpu().view(torch.uint8)])
+
+
+def _split(message: Tensor, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    end = count * dtype.itemsize
+    return message[:end].view(dtype), message[end + -end % 8 :]
+
+
+def _pack_bits(codes: np.ndarray, width: int) -> Tensor:
+    if width == 8:
+        return torch.from_numpy(codes)
+    return torch.from_numpy(np.concatenate([np.packbits(codes & (1 << bit) != 0) for bit in range(width)]))
+
+
+def _unpack_bits(packed: Tensor, width: int, count: int) -> Tensor:
+    if width == 8:
+        return packed
+    codes = np.zeros(count, np.uint8 if width < 8 else np.int32)
+    for plane in packed.numpy().reshape(width, -1)[::-1]:
+        codes += codes
+        codes += np.unpackbits(plane, count=count)
+    return torch.from_numpy(codes)

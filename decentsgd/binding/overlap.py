@@ -1,0 +1,78 @@
+"""An exchange that runs in a thread while the user computes.
+
+Over TCP a large message moves only while its sender is inside MPI, so a thread has to keep polling.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from decentsgd.errors import InputError
+from decentsgd.transport.mixing import CACHE_BYTES
+from decentsgd.transport.mpi import load_mpi
+
+
+def require_threads() -> None:
+    MPI = load_mpi()
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise InputError(
+            "overlap needs MPI_THREAD_MULTIPLE, which MPI did not grant; leave mpi4py.rc.thread_level at its "
+            "default, use a thread-safe MPI, or turn overlap off"
+        )
+
+
+class Overlap:
+    """Holds one copy of the parameters: first their snapshot, then the correction that a job makes of it."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._parameters = parameters
+        self._copies = [torch.empty_like(x) for x in parameters]
+        self._streams = [torch.cuda.Stream(device) for device in {x.device for x in parameters if x.is_cuda}]
+        self._thread = ThreadPoolExecutor(1, "decentsgd")
+        self._job: Future[None] | None = None
+        self._pending = False
+
+    def correction(self) -> list[Tensor] | None:
+        """Wait for the exchange in flight, and return what it will add to the parameters."""
+        if self._job is not None:
+            self._job.result()
+            self._job = None
+        return self._copies if self._pending else None
+
+    def finish(self) -> None:
+        if (correction := self.correction()) is not None:
+            for x, change in zip(self._parameters, correction, strict=True):
+                x += change
+            self._pending = False
+
+    def restart(self, job: Callable[[list[Tensor]], None]) -> None:
+        """Finish, take a snapshot, and let `job` turn it into the next correction."""
+        pending = self.correction() is not None
+        for x, copy in zip(self._parameters, self._copies, strict=True):
+            step = CACHE_BYTES * torch.get_num_threads() // x.element_size() if x.is_cpu else len(x)
+            for part, saved in zip(x.split(step), copy.split(step), strict=True):
+                saved.copy_(part.add_(saved) if pending else part)
+        for stream in self._streams:
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+        self._pending = True
+        self._job = self._thread.submit(self._run, job)
+
+    def restore(self, correction: list[Tensor] | None) -> None:
+        self.correction()
+        self._pending = correction is not None
+        for copy, saved in zip(self._copies, correction or (), strict=self._pending):
+            copy.copy_(saved)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def _run(self, job: Callable[[list[Tensor]], None]) -> None:
+        with ExitStack() as stack, torch.no_grad():
+            for stream in self._streams:
+                stack.enter_context(torch.cuda.stream(stream))
+            job(self._copies)
+        for stream in self._streams:
+            stream.synchronize()
