@@ -11,7 +11,6 @@ they cannot clash with another program's, and they vanish even when this process
 import os
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -22,7 +21,18 @@ from typing import Self
 
 INTERFACE = "eth0"
 SUBNET = "10.77.0"
-TOOLS = ("ip", "tc", "unshare", "nsenter", "setpriv", "mount", "hostname")
+TOOLS = ("ip", "tc", "unshare", "nsenter", "mount", "hostname")
+
+# Holds a host's new namespaces until its input closes, then kills what still runs on that host.
+KEEPER = """
+hostname "$1" && mount --bind "$2" /etc/hosts && ip link set lo up && echo up || exit
+read -r _
+for process in /proc/[0-9]*; do
+    if [ $process != /proc/$$ ] && [ $process/ns/net -ef /proc/$$/ns/net ]; then
+        kill -KILL ${process#/proc/} 2>/dev/null
+    fi
+done
+"""
 
 
 def mpirun() -> str:
@@ -36,6 +46,12 @@ def is_open_mpi() -> bool:
     except FileNotFoundError:
         return False
     return "Open MPI" in version.stdout
+
+
+def local_launcher(ranks: int) -> list[str]:
+    """The start of a command line that runs `ranks` ranks on this machine, under either MPI library."""
+    flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"] if is_open_mpi() else []
+    return [mpirun(), *flags, "-np", str(ranks)]
 
 
 def unavailable() -> str | None:
@@ -82,7 +98,7 @@ def run_job(
 
 
 class Hosts:
-    """`count` hosts on one switch, each link limited to `rate` (as tc writes it; None: no limit) both ways."""
+    """`count` hosts on one switch, each link limited to `rate` (as tc writes it, or None) both ways."""
 
     def __init__(self, count: int, rate: str | None = "1gbit") -> None:
         if not 1 <= count <= 254:
@@ -134,7 +150,7 @@ class Hosts:
         slots = ",".join(f"{address}:{ranks_per_host}" for address in self.addresses)
         command = [
             *_enter(self._pids[0]),
-            *("setpriv", "--pdeathsig", "TERM", mpirun(), "--allow-run-as-root", "--bind-to", "none"),
+            *(mpirun(), "--allow-run-as-root", "--bind-to", "none"),
             *("-np", str(self.count * ranks_per_host), "--host", slots),
             *("--prtemca", "plm_ssh_agent", str(self._folder / "agent")),
             *("--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", INTERFACE),
@@ -147,20 +163,26 @@ class Hosts:
         return run_job(command, timeout, capture=capture)
 
     def _new_machine(self, name: str, stack: ExitStack) -> int:
-        names = shlex.quote(str(self._folder / "names"))
-        script = (
-            f"hostname {name} && mount --bind {names} /etc/hosts && ip link set lo up && echo up && exec cat"
+        command = [
+            "unshare",
+            "--net",
+            "--uts",
+            "--mount",
+            "sh",
+            "-c",
+            KEEPER,
+            "sh",
+            name,
+            self._folder / "names",
+        ]
+        # In a session of its own, so that Ctrl-C does not end it before it has cleaned up.
+        keeper = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
-        command = ["unshare", "--net", "--uts", "--mount", "sh", "-c", script]
-        pipe = subprocess.PIPE
-        # In a session of its own, so that Ctrl-C leaves it for the clean-up to find.
-        keeper = stack.enter_context(
-            subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
-        )
+        stack.enter_context(keeper)
         assert keeper.stdout is not None
         if keeper.stdout.readline() != b"up\n":
             raise RuntimeError(f"could not make the namespaces of {name}")
-        stack.callback(_end_processes, os.readlink(f"/proc/{keeper.pid}/ns/net"))
         return keeper.pid
 
     def _connect(self) -> None:
@@ -190,13 +212,3 @@ def _inside(pid: int, command: str) -> None:
     done = subprocess.run([*_enter(pid), *command.split()], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"`{command}` failed: {done.stderr.strip()}")
-
-
-def _end_processes(namespace: str) -> None:
-    """Kill what still runs in one of our network namespaces, since that would keep it alive."""
-    for link in Path("/proc").glob("[0-9]*/ns/net"):
-        try:
-            if os.readlink(link) == namespace:
-                os.kill(int(link.parts[2]), signal.SIGKILL)
-        except OSError:  # it has ended, or it is not ours to look at
-            continue

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
-PROGRAMS = "slurmctld slurmd sbatch srun munged mungekey ip unshare nsenter".split()
+PROGRAMS = ["slurmctld", "slurmd", "sbatch", "srun", "munged", "mungekey", "ip", "unshare", "nsenter"]
 UNSHARE = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
 
 # A requeued job waits for cred_expire seconds. The two GPUs are device files that nothing opens.
