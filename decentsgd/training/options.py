@@ -179,10 +179,10 @@ class Options:
             )
         if self.survive and staged:
             raise InputError("--survive cannot go with --stages: a pipeline needs every one of its stages")
-        if self.survive and not self.gossips:
+        if self.survive and self.algorithm in ("ring-allreduce", "ps", "ddp"):
             raise InputError(
                 f"--survive cannot go with --algorithm {self.algorithm}, which needs every rank in every "
-                "step; use a gossip rule"
+                "step; use allreduce or a gossip rule"
             )
         if self.balance is not None and len(self.balance) != self.stages:
             raise InputError(f"--balance lists {len(self.balance)} stages but --stages is {self.stages}")

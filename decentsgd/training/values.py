@@ -63,8 +63,15 @@ def choice(*names: str) -> Callable[[str], str]:
 
 
 def name_or_factory(names: Iterable[str]) -> Callable[[str], str]:
-    listed = choice(*names, "package.module:factory")
-    return lambda word: word if is_factory(word) else listed(word)
+    spellings = {name.lower(): name for name in names}
+
+    def read(word: str) -> str:
+        if not is_factory(word) and word.lower() not in spellings:
+            listed = ", ".join(spellings.values())
+            raise ValueError(f"expected one of {listed} or package.module:factory, not {word!r}")
+        return spellings.get(word.lower(), word)
+
+    return read
 
 
 model = name_or_factory(models.NAMES)

@@ -1,0 +1,67 @@
+"""Keeping the ranks of one mind: about errors, and about the step at which to stop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from decentsgd.errors import InputError
+from decentsgd.training.exits import Failure
+from decentsgd.training.options import Options
+
+if TYPE_CHECKING:
+    from decentsgd.transport.channel import Channel
+    from decentsgd.transport.membership import Vote
+
+Result = TypeVar("Result")
+
+
+def is_first(channel: Channel) -> bool:
+    """Whether this rank is the one that prints and writes. Rank 0 may be dead."""
+    return channel.rank == channel.members[0]
+
+
+def together(
+    channel: Channel, function: Callable[[], Result], what: str, timeout: float | None = None
+) -> Result:
+    """Call `function` on every rank. An InputError or a Failure on any of them is raised on all."""
+    problem: Exception | None = None
+    try:
+        result = function()
+    except (InputError, Failure) as error:
+        problem = error
+    problems = channel.gather(problem, what, timeout)
+    for rank, found in sorted(problems.items()):
+        if found is not None:
+            everywhere = all(other is not None for other in problems.values())
+            raise found if everywhere else type(found)(f"on rank {rank}: {found}")
+    return result
+
+
+class StopVote:
+    """Asks every few steps whether any rank wants to stop, and reads the answer a few steps later.
+
+    By then the answer has arrived, so no rank waits, and all ranks read the same answer at the same step.
+    """
+
+    def __init__(self, channel: Channel, options: Options) -> None:
+        self._channel = channel
+        # A vote takes log2(ranks) hops, and each may queue behind an exchange. An overlapped exchange is
+        # meant to last for the 1 / budget steps until the next.
+        steps = max(4, 2 * (channel.size - 1).bit_length())
+        self._period = min(64, round(steps / options.budget)) if options.overlap else steps
+        self._open: Vote | None = None
+
+    def after_step(self, step: int, wish: bool) -> bool:
+        if step % self._period:
+            if self._open is not None:
+                self._open.done()  # MPI advances a collective only while it is being called.
+            return False
+        if self.finish(f"in step {step}"):
+            return True
+        self._open = self._channel.vote(wish)
+        return False
+
+    def finish(self, what: str) -> bool:
+        vote, self._open = self._open, None
+        return vote is not None and vote.result(what)
