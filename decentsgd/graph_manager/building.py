@@ -40,11 +40,11 @@ def build_schedule(
     """
     if name is not None and name not in SCHEDULES:
         raise InputError(f"there is no schedule {name!r}; choose from {', '.join(SCHEDULES)}")
-    budget, seed = checked_budget(budget), whole_number(seed, "the seed")
+    budget, seed = _checked_budget(budget), whole_number(seed, "the seed")
     graphs = [load_graph(each) for each in (graph if isinstance(graph, list | tuple) else [graph])]
     if len(sizes := sorted({len(each) for each in graphs})) != 1:
         raise InputError(f"a rotation needs one or more graphs of one size, and got the sizes {sizes}")
-    name = name or ("one-peer" if all(map(is_complete, graphs)) else "planned")
+    name = name or default_name(graphs)
     parts = [BUILDERS[name](each, budget, seed + index) for index, each in enumerate(graphs)]
     if len(parts) == 1:
         return parts[0]
@@ -62,7 +62,11 @@ def restore_schedule(state: dict[str, Any]) -> Schedule:
         raise InputError(f"this is not the state of a schedule, or it is damaged ({error!r})") from None
 
 
-def checked_budget(budget: Any) -> float:
+def default_name(graphs: Sequence[nx.Graph]) -> str:
+    return "one-peer" if all(map(is_complete, graphs)) else "planned"
+
+
+def _checked_budget(budget: Any) -> float:
     if not isinstance(budget, Real) or not 0 < float(budget) <= 1:
         raise InputError(f"the budget is a fraction above 0 and at most 1, such as 0.5, not {budget!r}")
     return float(budget)

@@ -94,7 +94,7 @@ def _generate(name: str, size: int | None, seed: int) -> nx.Graph:
     if colon and not NUMBER.fullmatch(parameter):
         raise InputError(f"the graph {family} takes a number after the colon, not {parameter!r}")
     if size is None:
-        raise InputError(f"the graph {name} comes in any size; give the number of ranks")
+        raise InputError(f"the graph {name} comes in any size; give the number of ranks (--ranks N)")
     if family in families.PLAIN:
         graph = families.PLAIN[family](size)
     else:
@@ -128,9 +128,11 @@ def _on_ranks(graph: nx.Graph, name: str, size: int | None) -> nx.Graph:
             f"{name} is disconnected: no path leads from node{'s' * (len(smallest) > 1)} "
             f"{_some(smallest)} to the rest, so the ranks could never agree; add an edge that joins them"
         )
-    rank = {node: index for index, node in enumerate(nodes)}
     if split := has_own_split(graph):
         check_split(graph, name)
+    elif is_complete(graph):
+        return unpack_graph({"name": name, "edges": None}, len(nodes))
+    rank = {node: index for index, node in enumerate(nodes)}
     order = in_rank_order({colour for _, _, colour in graph.edges(data=SPLIT)}) if split else []
     index = {colour: index for index, colour in enumerate(order)}
     edges = [

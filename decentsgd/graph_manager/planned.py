@@ -17,6 +17,7 @@ import numpy as np
 
 from decentsgd.graph_manager.covariance import Mixer, add_noise, gaps, steady_state
 from decentsgd.graph_manager.cycle import Cycle, as_fraction, cycle_state
+from decentsgd.graph_manager.heavy_matching import HeavyMatchings
 from decentsgd.graph_manager.laplacians import across
 from decentsgd.graph_manager.matchings import decompose
 
@@ -47,8 +48,9 @@ class Choice(NamedTuple):
 def build_planned(graph: nx.Graph, budget: float, seed: int) -> Cycle:
     if len(graph) == 1:
         return Cycle(cycle_state("planned", graph, budget, seed, [], Fraction(0)))
-    allowed = as_fraction(budget) * len(decompose(graph))
-    planner = _Planner(graph)
+    split = decompose(graph)
+    allowed = as_fraction(budget) * len(split)
+    planner = _Planner(HeavyMatchings(split, len(graph)))
     least = max(ceil(allowed), planner.shortest_period())
     while True:
         # Of the lengths on offer, the first whose whole number of steps wastes least of the budget.
@@ -64,9 +66,9 @@ def build_planned(graph: nx.Graph, budget: float, seed: int) -> Cycle:
 class _Planner:
     """``noise[k]`` is the noise that arrives between matching k - 1 of the period and matching k."""
 
-    def __init__(self, graph: nx.Graph) -> None:
-        self.size = len(graph)
-        self.u, self.v = np.array(graph.edges).T.copy()
+    def __init__(self, matchings: HeavyMatchings) -> None:
+        self._matchings = matchings
+        self.size, self.u, self.v = matchings.size, matchings.u, matchings.v
 
     def shortest_period(self) -> int:
         """Long enough for a hub to serve all that depend on it several times; shorter where sweeps are dear."""
@@ -89,7 +91,7 @@ class _Planner:
         covariance, plan = np.zeros((self.size, self.size)), []
         for amount in noise * 2:
             add_noise(covariance, amount)
-            edges = self._heavy_matching(across(covariance, self.u, self.v))
+            edges = self._matchings.choose(across(covariance, self.u, self.v))
             plan.append(Choice(self.u[edges], self.v[edges], np.full(len(edges), weight)))
             covariance = plan[-1].mixer(self.size).both(covariance)
         return plan[len(noise) :]
@@ -139,30 +141,9 @@ class _Planner:
         slope = across(product, self.u, self.v)
         curvature = across(covariance, self.u, self.v) * across(price, self.u, self.v)
         weights = np.clip(slope / np.maximum(curvature, 1e-12), LEAST_WEIGHT, MOST_WEIGHT)
-        edges = self._heavy_matching(weights * (2 * slope - weights * curvature))
+        edges = self._matchings.choose(weights * (2 * slope - weights * curvature))
         rivals = choice, Choice(self.u[edges], self.v[edges], weights[edges])
         return max((_tuned(rival, covariance, price, product) for rival in rivals), key=itemgetter(0))[1]
-
-    def _heavy_matching(self, gains: np.ndarray) -> np.ndarray:
-        """Edges in falling order of gain, each if its ends are free. About as good as the exact optimum."""
-        busy = [False] * self.size
-        chosen: list[int] = []
-        left = np.flatnonzero(gains > 0)
-        while len(left):
-            # In batches, so that a dense graph's edges are mostly struck out without being sorted.
-            batch = left
-            if len(left) > 4 * self.size:
-                batch = left[np.argpartition(-gains[left], self.size)[: self.size]]
-            batch = batch[np.argsort(-gains[batch], kind="stable")]
-            for edge, u, v in zip(
-                batch.tolist(), self.u[batch].tolist(), self.v[batch].tolist(), strict=True
-            ):
-                if not (busy[u] or busy[v]):
-                    busy[u] = busy[v] = True
-                    chosen.append(edge)
-            free = ~np.array(busy)
-            left = left[free[self.u[left]] & free[self.v[left]]]
-        return np.array(chosen or [gains.argmax()])
 
 
 def _tuned(
