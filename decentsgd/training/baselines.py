@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from decentsgd.averaging import averaged
+from decentsgd import averaging
 from decentsgd.transport.channel import Channel
-from decentsgd.transport.flat import FlatState
+from decentsgd.transport.flat import FlatState, trainable
 
 
 class Centralized:
@@ -24,8 +25,7 @@ class Centralized:
         self._channel = Channel(comm, timeout=timeout, survive=survive)
         self._steps = 0
         self.bytes_sent = 0
-        for tensor in (*module.parameters(), *module.buffers()):
-            self._channel.broadcast_(tensor.detach(), self._channel.members[0], "at start-up")
+        averaging.broadcast_(module, self._channel)
 
     def step(self, loss: float | None = None) -> None:
         self._exchange(f"in step {self._steps}")
@@ -34,21 +34,12 @@ class Centralized:
     def _exchange(self, what: str) -> None:
         raise NotImplementedError
 
-    def _count_allreduce(self, size_bytes: int) -> None:
-        """Add what each rank sends in a bandwidth-optimal all-reduce of this size."""
-        ranks = len(self._channel.members)
-        self.bytes_sent += 2 * (ranks - 1) * size_bytes // ranks
-
     def averaged(self) -> AbstractContextManager[Any]:
-        return averaged(self._module, self._channel)
+        return averaging.averaged(self._module, self._channel)
 
     def disagreement(self) -> float:
-        own = [parameter.detach().clone() for parameter in self._module.parameters()]
-        with self.averaged():
-            pairs = zip(own, self._module.parameters(), strict=True)
-            distance = sum(float((mine - mean.detach()).double().square().sum()) for mine, mean in pairs)
-        distances = self._channel.gather(distance, "while measuring the disagreement")
-        return sum(distances.values()) / len(distances)
+        flat = torch.cat([parameter.detach().reshape(-1) for _, parameter in trainable(self._module)])
+        return averaging.disagreement([flat], self._channel)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps, "bytes_sent": self.bytes_sent}
@@ -64,7 +55,12 @@ class Ddp(Centralized):
     """DistributedDataParallel has averaged the gradients during backward; only its traffic is counted."""
 
     def _exchange(self, what: str) -> None:
-        self._count_allreduce(sum(each.nbytes for each in self._module.parameters() if each.requires_grad))
+        # DDP has no counter. This is what each rank sends in a bandwidth-optimal all-reduce.
+        self.bytes_sent += 2 * (self._channel.size - 1) * self._gradient_bytes // self._channel.size
+
+    @cached_property
+    def _gradient_bytes(self) -> int:
+        return sum(parameter.nbytes for _, parameter in trainable(self._module))
 
 
 class ParameterMean(Centralized):
@@ -77,8 +73,10 @@ class ParameterMean(Centralized):
 
     def _exchange(self, what: str) -> None:
         self._flat.refresh()
+        before = self._channel.bytes_sent
         for flat in self._flat.parameters:
             self._mean_(flat, what)
+        self.bytes_sent += self._channel.bytes_sent - before
 
     def _mean_(self, x: Tensor, what: str) -> None:
         raise NotImplementedError
@@ -93,7 +91,6 @@ class ParameterMean(Centralized):
 class AllReduce(ParameterMean):
     def _mean_(self, x: Tensor, what: str) -> None:
         self._channel.mean_(x, what)
-        self._count_allreduce(x.nbytes)
 
 
 class RingAllReduce(ParameterMean):
@@ -115,7 +112,6 @@ class RingAllReduce(ParameterMean):
         channel = self._channel
         before, after = (channel.rank - 1) % channel.size, (channel.rank + 1) % channel.size
         channel.wait([channel.irecv(incoming, before), channel.isend(outgoing, after)], what)
-        self.bytes_sent += outgoing.nbytes
 
 
 class ParameterServer(ParameterMean):
@@ -128,10 +124,8 @@ class ParameterServer(ParameterMean):
         self._collect_(x, what)
         if channel.rank == 0:
             channel.wait([channel.isend(x, worker) for worker in range(1, channel.size)], what)
-            self.bytes_sent += (channel.size - 1) * x.nbytes
         else:
             channel.wait([channel.irecv(x, 0)], what)
-            self.bytes_sent += x.nbytes
 
     def _collect_(self, x: Tensor, what: str) -> None:
         """Set the server's x to the mean of the workers', or to the first worker's if it is no float."""

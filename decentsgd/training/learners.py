@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from decentsgd.averaging import preserved
 from decentsgd.errors import InputError
 from decentsgd.training.options import Options
 
@@ -84,7 +85,7 @@ class DdpLearner(Learner):
         self._group = open_group(world.comm, backend, timeout=options.timeout, device=self.device)
         trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         example = example.to(self.device)
-        with self._rehearsal():
+        with preserved(self.module):
             self.module(example).sum().backward()
             unused = any(parameter.grad is None for parameter in trainable)
         self._ddp = nn.parallel.DistributedDataParallel(
@@ -97,20 +98,12 @@ class DdpLearner(Learner):
         )
         # DDP lays its buckets out again after its first step, and the layout decides the order of the sums.
         # With that step spent here, the first step after a resume rounds as it would have without one.
-        with self._rehearsal():
+        with preserved(self.module):
             self._ddp(example).sum().backward()
+        self.module.zero_grad()
         self._last_gradient = 0.0
         for parameter in trainable:
             parameter.register_post_accumulate_grad_hook(self._note_gradient)
-
-    @contextlib.contextmanager
-    def _rehearsal(self) -> Iterator[None]:
-        """Training passes that leave no trace in the buffers or the gradients."""
-        buffers = [buffer.clone() for buffer in self.module.buffers()]
-        yield
-        self.module.zero_grad()
-        for buffer, before in zip(self.module.buffers(), buffers, strict=True):
-            buffer.copy_(before)
 
     def _note_gradient(self, parameter: Tensor) -> None:
         self._last_gradient = time.perf_counter()

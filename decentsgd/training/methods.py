@@ -76,7 +76,7 @@ def build_schedule(options: Options, graph: nx.Graph | None) -> graph_manager.Sc
     facts = {"graph": graph, "size": len(graph), "budget": options.budget, "seed": options.seed}
     signature = inspect.signature(factory)
     arguments = {key: value for key, value in facts.items() if key in signature.parameters}
-    for option in ("graph", "budget", "rotate"):
+    for option in ("budget", "rotate"):
         if option in options.given and option not in arguments:
             raise InputError(f"--{option} has no effect: the schedule factory {name} takes no `{option}`")
     try:
@@ -111,7 +111,7 @@ def build_method(
             learner.module, learner.comm, options.timeout, options.survive
         )
         return Method(baseline, first_trainer=baseline.first_trainer)
-    where: dict[str, Any] = {}
+    where: dict[str, Any] = {"graph": graph}
     if not isinstance(schedule, graph_manager.Schedule):
         graphs = (
             graph_manager.relabelled(graph, options.rotate, options.seed) if options.rotate > 1 else graph

@@ -114,8 +114,10 @@ def snapshot(training: Training, mixer_state: dict[str, Any]) -> tuple[Manifest,
         tuning=dataclasses.asdict(training.tuning),
         ranks=training.channel.size,
     )
+    model = training.learner.module.state_dict()
+    model.update(mixer_state.get("parameters", {}))  # A tensor that appears twice is stored once.
     return manifest, {
-        "model": training.learner.module.state_dict(),
+        "model": model,
         "trains": training.learner.replica >= training.method.first_trainer,
         "local_step": training.local_step.state_dict(),
         "mixer": mixer_state,

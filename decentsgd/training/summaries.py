@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from decentsgd.training.options import Options
@@ -35,7 +35,8 @@ def header(training: Training, name: str, parameters: int) -> str:
     if options.stages > 1:
         rows["ranks"] += (
             f": {counted(learner.replicas, 'replica')} of {options.stages} stages "
-            f"({learner.balance} layers), {options.pipeline_schedule} with {options.microbatches} micro-batches"
+            f"({learner.balance} layers), {options.pipeline_schedule} with {options.microbatches} "
+            "micro-batches"
         )
     if gossip := training.method.gossip:
         rows["gossip"] = (
@@ -48,6 +49,8 @@ def header(training: Training, name: str, parameters: int) -> str:
     rows["data"] = (
         f"{options.dataset}, {len(data.train):,} + {len(data.test):,} examples, split {options.split}"
     )
+    if options.dataset not in ("fashion-sample", data.source):
+        rows["data"] += f", from {data.source}"
     batch = f"{options.batch_size}" + f" x {options.accumulate}" * (options.accumulate > 1)
     rows["training"] = (
         f"{options.optimizer}, lr {options.lr:g} ({options.lr_schedule}), batch {batch} a replica, "
@@ -69,25 +72,24 @@ def summary(training: Training) -> str:
     """Collective."""
     line = training.progress.history[-1]
     share = line["comm_s"] / ((line["comm_s"] + line["compute_s"]) or 1)
-    crowding = _crowding(training.channel)
+    crowding, gossip = _crowding(training.channel), training.method.gossip
     text = (
         f"done: test accuracy {line['test_acc']:.2f}% after {counted(line['step'], 'step')} in "
         f"{line['elapsed_s']:.1f} s; {size_text(line['bytes_sent'])} sent; model in {training.folder.model}"
     )
     if share > MUCH_WAITING and training.learner.replicas > 1:
         text += f"\n{share:.0%} of the steps' time went to waiting for other ranks. {crowding}"
-        text += advice(training.options)
+        text += advice(training.options, gossip.algorithm.supports if gossip else ())
     return text
 
 
-def advice(options: Options) -> str:
-    """The options that would cut this run's waiting."""
+def advice(options: Options, supported: Collection[str]) -> str:
+    """The options that would cut this run's waiting, among those that its rule supports."""
     if not options.gossips:
         return "Gossip waits less: try --algorithm mix --overlap --wire bf16."
-    plain = options.algorithm == "mix"
     ways = {
-        "--overlap (exchange during compute)": plain and not options.overlap,
-        "--wire bf16 (half the bytes)": plain and options.wire == "fp32",
+        "--overlap (exchange during compute)": "overlap" in supported and not options.overlap,
+        "--wire bf16 (half the bytes)": "wire_dtype" in supported and options.wire == "fp32",
         "a larger --average-every": options.average_every is not None,
         f"--budget {options.budget / 2:g} (talk half as often)": True,
     }
