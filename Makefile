@@ -23,7 +23,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy decentsgd
 
 bench: .venv-openmpi/installed
-	$(BIN)/pip install --quiet --no-deps decent-dp
+	$(BIN)/pip install --quiet --no-deps 'decent-dp==0.2.3' loguru
 	$(OPEN_MPI)/python benchmarks/speed.py
 
 .venv/installed: setup.cfg setup.py

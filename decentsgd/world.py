@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 _OWN_MPIRUN = "use the mpirun of the MPI library that mpi4py loads ({library})"
 _LAUNCHERS = {
     "OMPI_COMM_WORLD_SIZE": _OWN_MPIRUN,
-    "SLURM_STEP_NUM_TASKS": "use `srun --mpi=pmix` for Open MPI or `srun --mpi=pmi2` for MPICH (this is {library})",
+    "SLURM_STEP_NUM_TASKS": "use `srun --mpi=pmix` (Open MPI) or `--mpi=pmi2` (MPICH); this is {library}",
     "PMI_SIZE": _OWN_MPIRUN,
     "WORLD_SIZE": "start it with `mpirun -np {count} python ...`, not with torchrun",
 }
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "RANK", "SLURM_PROCID")
+_first_device: torch.device | None = None  # a later call on a sub-communicator must not change GPU
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,18 @@ class World:
 def init(comm: Any = None, device: str | torch.device | None = None) -> World:
     """Start MPI, choose this rank's device and share the host's cores out. All ranks of `comm` call it.
 
-    `device` defaults to a GPU chosen by local rank, or the CPU where there is none. From here on, an
-    uncaught exception or a non-zero exit on one rank ends the whole job.
+    `device` defaults to that of this process's first call, and there to a GPU chosen by local rank, or the
+    CPU where there is none. From here on, an uncaught exception or a non-zero exit on one rank ends the job.
     """
+    global _first_device
     comm = attach(comm)
     neighbours = host_ranks(comm)
     local_rank = neighbours.index(comm.rank)
     cores = comm.allgather(_usable_cores())
     _share_cores(cores[comm.rank], [cores[rank] for rank in neighbours])
-    return World(comm.rank, comm.size, local_rank, _choose_device(device, local_rank), comm)
+    chosen = _choose_device(_first_device if device is None else device, local_rank)
+    _first_device = _first_device or chosen
+    return World(comm.rank, comm.size, local_rank, chosen, comm)
 
 
 def attach(comm: Any = None) -> Any:
@@ -130,6 +134,8 @@ def _choose_device(wanted: str | torch.device | None, local_rank: int) -> torch.
         count = torch.cuda.device_count()
         if (device.index or 0) >= count:
             raise InputError(f"device {device} was asked for, but this host shows {count} GPUs; use cpu")
-        device = torch.device("cuda", local_rank % count if device.index is None else device.index)
+        if device.index is None:
+            taken = _first_device is not None and _first_device.type == "cuda"
+            device = _first_device if taken and _first_device else torch.device("cuda", local_rank % count)
         torch.cuda.set_device(device)
     return device

@@ -38,7 +38,7 @@ class Neighbours:
         return np.random.default_rng(self._seed)
 
     def mix_(self, x: Tensor, weights: Mapping[int, float] | None = None) -> None:
-        """x += Σ w (x_source − x) on the fast path, with the round's weights or others for the same sources."""
+        """x += Σ w (x_source − x) on the fast path, with the round's weights or with those given."""
         if x.dim() != 1:
             raise InputError(f"mix_ takes a flat tensor, not one of shape {list(x.shape)}; use view(-1)")
         if weights is None and self._paired:

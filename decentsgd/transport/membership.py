@@ -15,6 +15,7 @@ class Vote:
     def __init__(self, owner: Membership, flag: bool) -> None:
         MPI = load_mpi()
         self.saw_death = False
+        self._read = False
         self._owner = owner
         self._nobody = array("i", [not flag])
         self._request = (
@@ -23,17 +24,23 @@ class Vote:
             else owner.comm.Iallreduce(MPI.IN_PLACE, self._nobody, MPI.MIN)
         )
 
+    def done(self) -> bool:
+        """Poll once. A vote advances only while ranks are inside MPI."""
+        try:
+            return not self._request or self._request.Test()
+        except Exception as error:
+            if not (self._owner.survive and is_death(error)):
+                raise
+            self.saw_death, self._request = True, None
+            return True
+
     def result(self, what: str, timeout: float | None = None) -> bool:
         """Wait for the answer. Ranks found dead on the way leave `members`, on all ranks alike."""
-        if self._request is not None:
-            try:
-                wait_until(self._request.Test, timeout or self._owner.timeout, what)
-            except Exception as error:
-                if not (self._owner.survive and is_death(error)):
-                    raise
-                self.saw_death = True
+        if not self._read:
+            wait_until(self.done, timeout or self._owner.timeout, what)
+            self._read = True
+            if self.saw_death:
                 self._owner.drop_the_dead()
-            self._request = None
         return not self._nobody[0]
 
 
