@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from functools import cache
 from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import median
@@ -24,7 +25,7 @@ from statistics import median
 from hosts import Hosts, unavailable
 from reporting import RESULTS, publish, table
 
-BATCH, SHAPE, CLASSES = 16, (3, 32, 32), 10
+SHAPE, CLASSES = (3, 32, 32), 10
 PROFILE = ["-m", "decentsgd.profile", "--model", "resnet18", "--dataset", "cifar10", "--device", "cpu"]
 COLUMNS = ("what", "found", "against", "ratio", "target", "met")
 RATES = {"100mbit": 100e6 / 8, "1gbit": 1e9 / 8}
@@ -58,26 +59,32 @@ def run_on(hosts, arguments):
     return done.stdout
 
 
-def profile_on(hosts):
-    """Run the command. Returns the plan's path and the seconds it took, launch included."""
-    path = RESULTS / f"planning-{hosts.rate}.json"
-    start = time.perf_counter()
-    text = run_on(hosts, [*PROFILE, "--batch-size", BATCH, "--out", path, "--plot", path.with_suffix(".png")])
-    seconds = time.perf_counter() - start
-    path.with_suffix(".txt").write_text(text)
-    if min(hosts.bytes_sent()) < 2**24:
-        sys.exit("the traffic bypassed the limited links")
+@cache
+def profile_at(rate, batch_size):
+    """Run the command on two hosts. Returns the plan's path and the seconds it took, launch included."""
+    path = RESULTS / f"planning-{rate}.json"
+    with Hosts(2, rate=rate) as hosts:
+        start = time.perf_counter()
+        flags = ["--batch-size", batch_size, "--out", path, "--plot", path.with_suffix(".png")]
+        path.with_suffix(".txt").write_text(run_on(hosts, [*PROFILE, *flags]))
+        seconds = time.perf_counter() - start
+        if min(hosts.bytes_sent()) < 2**24:
+            sys.exit("the traffic bypassed the limited links")
     return path, seconds
 
 
-def setting(name):
+def setting(name, batch_size):
     import torch
 
     from decentsgd import models
 
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    return models.build(name, SHAPE, CLASSES), torch.randn(BATCH, *SHAPE), torch.randint(CLASSES, (BATCH,))
+    return (
+        models.build(name, SHAPE, CLASSES),
+        torch.randn(batch_size, *SHAPE),
+        torch.randint(CLASSES, (batch_size,)),
+    )
 
 
 def backward(model, x, y):
@@ -93,10 +100,9 @@ def timed(work, *arguments):
     return time.perf_counter() - start
 
 
-def network():
+def network(options):
     for rate, limit in RATES.items():
-        with Hosts(2, rate=rate) as hosts:
-            path, seconds = profile_on(hosts)
+        path, seconds = profile_at(rate, options.batch_size)
         for kind in ("exchange", "allreduce"):
             found = json.loads(path.read_text())["network"][kind]["bandwidth_bytes_per_s"]
             cells = f"{found / 1e6:.2f} MB/s", f"{limit / 1e6:.2f} MB/s", found / limit
@@ -108,21 +114,22 @@ def network():
         )
 
 
-def layers():
+def layers(options):
     from decentsgd.profiling import profile_layers
 
     for name in ("lenet", "mlp", "res", "VGG", "resnet18", "resnet50"):
-        model, x, y = setting(name)
+        model, x, y = setting(name, options.batch_size)
         profile = profile_layers(model, x, y)
         step_s = median(timed(backward, model, x, y) for _ in range(max(5, int(0.5 / profile.step_s))))
         yield near(f"{name}: layer sum / unprofiled step", profile.layer_sum_s, step_s, 15)
 
 
-def steps():
+def steps(options):
+    path, _ = profile_at("1gbit", options.batch_size)
     with Hosts(2, rate="1gbit") as hosts, tempfile.TemporaryDirectory() as folder:
-        path, _ = profile_on(hosts)
         out = Path(folder) / "steps.json"
-        run_on(hosts, [__file__, "--worker", path, out])
+        flags = ["--batch-size", options.batch_size, "--repeats", options.repeats]
+        run_on(hosts, [__file__, *flags, "--worker", path, out])
         measured, plan = json.loads(out.read_text()), json.loads(path.read_text())
     gossip = plan["gossip"]
     for name, label, predicted in (
@@ -136,7 +143,7 @@ def steps():
         yield no_slower(f"buckets: planned / {rival}", measured["planned"], measured[rival])
 
 
-def time_steps(plan_path, out):
+def time_steps(plan_path, out, batch_size, repeats):
     """One rank of `steps`. The DDP contenders take turns, so that a change of load reaches all of them."""
     import torch
     from torch.nn.parallel import DistributedDataParallel
@@ -146,7 +153,7 @@ def time_steps(plan_path, out):
     from decentsgd.transport.process_group import close_group, open_group
 
     world = decentsgd.init(device="cpu")
-    model, x, y = setting("resnet18")
+    model, x, y = setting("resnet18", batch_size)
     plan = load_plan(plan_path, model)
 
     def trainer(module, after=lambda: None):
@@ -168,7 +175,7 @@ def time_steps(plan_path, out):
         }.items()
     }
     samples = defaultdict(list)
-    for _ in range(2 + 9):  # DDP settles on its buckets in the second step
+    for _ in range(2 + repeats):  # DDP settles on its buckets in the second step
         for name, step in contenders.items():
             world.comm.Barrier()
             samples[name].append(timed(step))
@@ -177,25 +184,25 @@ def time_steps(plan_path, out):
     close_group(group)
 
     for name, options, count in (
-        ("blocking", {}, 6),
-        ("overlapped", {"overlap": True}, 8),
-        ("budget", {"overlap": True, "budget": plan.budget}, 24),
+        ("blocking", {}, repeats),
+        ("overlapped", {"overlap": True}, repeats),
+        ("budget", {"overlap": True, "budget": plan.budget}, round(repeats / plan.budget)),
     ):
         with decentsgd.Gossip(model, piece_bytes=plan.piece_bytes, **options) as gossip:
             step = trainer(model, gossip.step)
-            warm_up = count // 4 + 1
+            warm_up = 2
             measured[name] = sum([timed(step) for _ in range(warm_up + count)][warm_up:]) / count
     if world.rank == 0:
         Path(out).write_text(json.dumps(measured))
 
 
-def stages():
+def stages(options):
     import torch
 
     from decentsgd.cuts import best_cuts
     from decentsgd.profiling import partition, profile_layers
 
-    model, x, y = setting("resnet50")
+    model, x, y = setting("resnet50", options.batch_size)
     balances = {
         "planned": partition(profile_layers(model, x, y)).balance(4),
         "layer count": [len(part) for part in torch.arange(len(model)).tensor_split(4)],
@@ -210,7 +217,7 @@ def stages():
 
     spans = {name: list(pairwise(accumulate(balance, initial=0))) for name, balance in balances.items()}
     samples = {span: [] for each in spans.values() for span in each}
-    for _ in range(7):
+    for _ in range(options.repeats):
         for span, times in samples.items():
             model.zero_grad()
             times.append(timed(run_stage, *span))
@@ -226,10 +233,12 @@ PARTS = {"network": network, "layers": layers, "steps": steps, "stages": stages}
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help="default: all four")
+    parser.add_argument("--batch-size", type=int, default=8, help="default: 8")
+    parser.add_argument("--repeats", type=int, default=9, help="timed steps for each contender (default: 9)")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
-        return time_steps(*options.worker)
+        return time_steps(*options.worker, options.batch_size, options.repeats)
     parts = options.parts or list(PARTS)
     if unknown := [part for part in parts if part not in PARTS]:
         parser.error(f"unknown part {unknown[0]}; choose from {', '.join(PARTS)}")
@@ -237,8 +246,13 @@ def main():
         parser.error(reason)
     RESULTS.mkdir(exist_ok=True)
     for part in parts:
-        rows = list(PARTS[part]())
-        publish(f"planning-{part}", f"Planning: {part}", [table(COLUMNS, map(dict.values, rows))], rows)
+        rows = list(PARTS[part](options))
+        publish(
+            f"planning-{part}",
+            f"Planning: {part}, batch {options.batch_size}",
+            [table(COLUMNS, map(dict.values, rows))],
+            rows,
+        )
 
 
 if __name__ == "__main__":

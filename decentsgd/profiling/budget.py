@@ -9,7 +9,6 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from decentsgd.graph_manager import Round, Schedule, build_schedule
-from decentsgd.profiling.link import SATURATED
 from decentsgd.profiling.measurements import LayerProfile, Link
 from decentsgd.profiling.plan import GossipPlan
 
@@ -18,17 +17,12 @@ if TYPE_CHECKING:
 
 # Below this, the calls that convert, send and mix a piece cost more than its bytes, on any link.
 _MIN_PIECE_BYTES = 2**18
+# Above this, pieces only cost memory: gossip keeps several in flight, which hides their latency.
+_MAX_PIECE_BYTES = 2**22
 # Traffic counts as hidden while waiting for it adds no more than this share of the compute.
 _HIDDEN = 0.02
 # Every budget with two significant digits, from 1 down.
 _BUDGETS = (1.0, *(digits / 10**places for places in (2, 3, 4) for digits in range(99, 9, -1)))
-
-
-def piece_size(link: Link) -> int:
-    """The saturation size, raised to where latency is 3 % of a piece's time, as a power of two."""
-    amortised = SATURATED / (1 - SATURATED) * link.latency_s * link.bandwidth_bytes_per_s
-    size = max(link.saturation_bytes, min(amortised, link.sizes_bytes[-1]), _MIN_PIECE_BYTES)
-    return 2 ** math.ceil(math.log2(size))
 
 
 def plan_gossip(model: LayerProfile, link: Link, graph: nx.Graph, label: str, name: str | None) -> GossipPlan:
@@ -61,7 +55,7 @@ def plan_gossip(model: LayerProfile, link: Link, graph: nx.Graph, label: str, na
     return GossipPlan(
         graph=label,
         schedule=full.name,
-        piece_bytes=piece_size(link),
+        piece_bytes=min(max(link.saturation_bytes, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES),
         budget=budget,
         matchings_per_step=schedule_at(budget)[0].matchings_per_step,
         exchange_s=exchange_s,

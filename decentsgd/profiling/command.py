@@ -9,15 +9,15 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from decentsgd import data, models
 from decentsgd.errors import InputError
+from decentsgd.factories import load_factory
 from decentsgd.graph_manager import build_schedule, load_graph
-from decentsgd.optim import QGM
 from decentsgd.profiling import figure
 from decentsgd.profiling.layers import profile_layers
 from decentsgd.profiling.network import profile_network
@@ -30,12 +30,7 @@ from decentsgd.world import World, init, launcher_rank, leave
 
 _WHAT = "while profiling"
 _AUTOCAST = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
-_OPTIMIZERS: dict[str, Any] = {
-    "sgd": None,
-    "adam": torch.optim.Adam,
-    "adamw": torch.optim.AdamW,
-    "qgm": partial(QGM, lr=1e-3),
-}
+_OPTIMIZERS = {"adam": "torch.optim:Adam", "adamw": "torch.optim:AdamW", "qgm": "decentsgd.optim:QGM"}
 _SWEEP_BYTES = (2**25, 2**28)
 
 Result = TypeVar("Result")
@@ -83,13 +78,12 @@ def _profile(options: Namespace, world: World, channel: Channel) -> Plan:
     model = _on_all(partial(_model, options, tuple(x.shape[1:]), classes), channel).to(world.device)
     if world.rank == 0:
         print(f"profiling {options.model} on batches of shape {list(x.shape)}", flush=True)
+    factory, autocast = _OPTIMIZERS.get(options.optimizer), _AUTOCAST[options.amp]
+    optimizer = partial(load_factory(factory), lr=1e-3) if factory else None
     # All ranks compute at once, as they do in training, so ranks on one host compete for it here too.
-    optimizer, autocast = _OPTIMIZERS[options.optimizer], _AUTOCAST[options.amp]
     layers = _on_all(partial(profile_layers, model, x, y, optimizer=optimizer, autocast=autocast), channel)
-    past_largest = 2 * max(
-        channel.gather(max(layer.parameter_bytes for layer in layers.layers), _WHAT).values()
-    )
-    max_bytes = min(max(past_largest, _SWEEP_BYTES[0]), _SWEEP_BYTES[1])
+    largest = max(channel.gather(max(layer.parameter_bytes for layer in layers.layers), _WHAT).values())
+    max_bytes = min(max(2 ** largest.bit_length(), _SWEEP_BYTES[0]), _SWEEP_BYTES[1])
     network = profile_network(world.comm, device=world.device, max_bytes=max_bytes, timeout=options.timeout)
     return partition(
         layers,

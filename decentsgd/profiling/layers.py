@@ -33,7 +33,7 @@ def profile_layers(
     `x` is the input; a tuple is positional arguments and a dict keyword arguments, except that an
     nn.Sequential gets either whole. The loss is `loss_fn(output, y)`, or `loss_fn(output)` without `y`;
     the default is cross-entropy. `optimizer(parameters)` builds the optimizer to time, on copies
-    (default: SGD with momentum). Every time is a median over `repeats` steps (default: at least 7, more
+    (default: SGD with momentum). Every time is a median over `repeats` steps (default: at least 5, more
     for a fast model). It needs no MPI.
 
     The layers of an nn.Sequential are its entries. Those of any other model are all its modules, where a

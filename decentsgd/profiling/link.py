@@ -8,7 +8,7 @@ from statistics import median
 
 from decentsgd.profiling.measurements import Link
 
-SATURATED = 0.97
+_SATURATED = 0.97
 _SMALL_SIZES = (4, 16, 64, 256)
 _TRAIN_S = 0.03
 _HEAD_S = 0.01
@@ -39,11 +39,11 @@ def measure_link(time_train: TimeTrain, max_bytes: int) -> Link:
 
 
 def _sustained_time(time_train: TimeTrain, size: int, head: int) -> float:
-    count, seconds = 1, time_train(size, 1, head)
+    count, seconds = 1, time_train(size, 1, 0)
     while count * seconds < _TRAIN_S / 2:
         count = min(8 * count, math.ceil(_TRAIN_S / seconds))
         seconds = time_train(size, count, 0)
-    samples = 3 if seconds > _LONGEST_MESSAGE_S / 2 else _SAMPLES
+    samples = 3 if seconds > 2 * _TRAIN_S else _SAMPLES
     return median(time_train(size, count, head) for _ in range(samples))
 
 
@@ -62,7 +62,10 @@ def fit_link(sizes: Sequence[int], times: Sequence[float]) -> Link:
     smooth = [rates[0], *(median(rates[i - 1 : i + 2]) for i in range(1, len(rates) - 1))]
     smooth.append(rates[-1])  # the longest messages are too long to be lucky
     peak = max(smooth)
-    saturation = next(size for size, rate in zip(sizes, smooth, strict=True) if rate >= SATURATED * peak)
+    reached = next(size for size, rate in zip(sizes, smooth, strict=True) if rate >= _SATURATED * peak)
+    # A limiter's credit pays for the latency between small messages, so the fitted line must agree.
+    amortised = (size for size in sizes if cost * size >= _SATURATED * (latency + cost * size))
+    saturation = max(reached, next(amortised, sizes[-1]))
 
     errors = [latency + cost * size - time for size, time in points]
     mean = sum(times) / len(times)

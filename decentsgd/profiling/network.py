@@ -52,8 +52,10 @@ def profile_network(
         outgoing, incoming = torch.zeros(2, max_bytes // 4, dtype=torch.float32, device=device)
 
         def exchange(count: int) -> None:
-            receive = channel.irecv(incoming[:count], source)
-            channel.wait([receive, channel.isend(outgoing[:count], target)], _WHAT)
+            # Send first. Over TCP, a rank that accepts its peer's message before announcing its own gets
+            # the go-ahead only behind that whole message, and the two directions take turns.
+            send = channel.isend(outgoing[:count], target)
+            channel.wait([send, channel.irecv(incoming[:count], source)], _WHAT)
 
         exchange_link = measure_link(_timer(exchange, channel, device), max_bytes)
         group = open_group(comm, backend, timeout=timeout, device=device)

@@ -15,7 +15,7 @@ from decentsgd.errors import InputError
 from decentsgd.profiling.trace import LOSS, Clock, Trace, size_bytes
 
 _WARM_UP_STEPS = 2
-_MIN_REPEATS, _MAX_REPEATS, _ENOUGH_S = 7, 101, 1.0
+_MIN_REPEATS, _MAX_REPEATS, _ENOUGH_S = 5, 101, 2.0
 
 
 def is_sequential(model: nn.Module) -> bool:

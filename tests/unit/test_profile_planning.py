@@ -8,7 +8,6 @@ import pytest
 
 from decentsgd.errors import InputError
 from decentsgd.profiling import partition
-from decentsgd.profiling.budget import piece_size
 from decentsgd.profiling.link import fit_link, measure_link
 from decentsgd.profiling.measurements import Gradient, Layer, LayerProfile, Link, NetworkProfile
 from decentsgd.profiling.network import far_neighbours
@@ -44,8 +43,8 @@ def test_bursts_fool_neither_the_peak_nor_the_saturation_size(rate, burst):
     assert link.bandwidth_bytes_per_s == pytest.approx(rate, rel=0.01)
     assert 1 / link.cost_s_per_byte == pytest.approx(rate, rel=0.03)
     assert link.latency_s == pytest.approx(50e-6, rel=0.01)
-    # Back to back, a message keeps this link busy once its bytes take longer than its latency.
-    assert rate * 50e-6 <= link.saturation_bytes <= 4 * rate * 50e-6
+    # Without the bursts, latency would be 3 % of a message's time at 32 times α / β.
+    assert 31 * rate * 50e-6 <= link.saturation_bytes <= 65 * rate * 50e-6
     assert wire.now < 15
 
 
@@ -161,8 +160,6 @@ def test_the_budget_is_the_largest_that_hides(exchange_s, graph, schedule, budge
     assert gossip.overlapped_step_s == pytest.approx(max(1, traffic_s), rel=0.01)
 
 
-def test_pieces_are_large_enough_for_their_overhead():
-    assert piece_size(line(1e-5, 1e-7, saturation=2048)) == 2**18
-    assert piece_size(line(1e-5, 1e-8, saturation=2**21)) == 2**21
-    distant = line(1e-3, 1e-8)
-    assert 0.015 < distant.latency_s / distant.seconds(piece_size(distant)) <= 0.03
+@pytest.mark.parametrize(("saturation", "piece"), [(2048, 2**18), (2**21, 2**21), (2**25, 2**22)])
+def test_pieces_have_the_saturation_size_within_bounds(saturation, piece):
+    assert partition(model(), network(line(1e-5, 1e-8, saturation))).piece_bytes == piece
