@@ -1,6 +1,7 @@
 """A user's own code, named as `package.module:factory`."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from functools import reduce
 from importlib import import_module
 from typing import Any
@@ -30,3 +31,15 @@ def load_factory(text: str) -> Callable[..., Any]:
     if not callable(factory):
         raise InputError(f"{text} is a {type(factory).__name__}, not a function or a class")
     return factory
+
+
+def call_factory(text: str, facts: Mapping[str, Any]) -> Any:
+    """Call the factory with those of the facts that its signature names."""
+    factory = load_factory(text)
+    signature = inspect.signature(factory)
+    arguments = {name: value for name, value in facts.items() if name in signature.parameters}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"cannot call {text}: {error}; it may ask for {', '.join(facts)}") from None
+    return factory(**arguments)

@@ -154,8 +154,8 @@ class Channel(Messages):
         place = members.index(self.rank)
         others = members[place + 1 :] + members[:place]  # staggered, so that no rank is everyone's first
         parts = {rank: mine if rank == self.rank else torch.empty_like(mine) for rank in members}
-        transfers = [self.irecv(parts[rank], rank, _TAG) for rank in others]
-        transfers += [self.isend(slices[rank], rank, _TAG) for rank in others]
+        transfers = [self.isend(slices[rank], rank, _TAG) for rank in others]
+        transfers += [self.irecv(parts[rank], rank, _TAG) for rank in others]
         complete = self._complete(transfers, what)
 
         wide = torch.promote_types(block.dtype, torch.float64 if block.is_floating_point() else torch.int64)
@@ -164,8 +164,8 @@ class Channel(Messages):
             total += part
         mine.copy_(total.div_(len(members)) if mean else total)
 
-        transfers = [self.irecv(slices[rank], rank, _TAG) for rank in others]
-        transfers += [self.isend(mine, rank, _TAG) for rank in others]
+        transfers = [self.isend(mine, rank, _TAG) for rank in others]
+        transfers += [self.irecv(slices[rank], rank, _TAG) for rank in others]
         return self._complete(transfers, what) and complete
 
 

@@ -120,6 +120,8 @@ def _end_job(code: int, reason: str | None = None) -> NoReturn:
     if not fault_tolerant():
         time.sleep(0.2)  # the launcher drops output that it has not forwarded by the time of an abort
         MPI.COMM_WORLD.Abort(code)
+        time.sleep(10)  # MPICH's Abort can return before the launcher has acted on it
+        os._exit(code)
     # Under ULFM, Abort ends only its caller. A revoked communicator brings each rank here from its next wait.
     # Should one never come, death by a signal is the only exit that the launcher notices.
     watchdog = threading.Timer(20, os.kill, (os.getpid(), signal.SIGKILL))

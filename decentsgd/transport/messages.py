@@ -114,7 +114,11 @@ class Messages:
         return self._post(Transfer(self, peer, memory, None), memory, self.comm.Isend, tag)
 
     def irecv(self, tensor: Tensor, peer: int, tag: int = 0) -> Transfer:
-        """Start receiving. The tensor holds the message once the transfer is done."""
+        """Start receiving. The tensor holds the message once the transfer is done.
+
+        In a two-way exchange, send first. Otherwise this rank's announcement, or the go-ahead for it, queues
+        behind bulk data, and over TCP the two directions take turns.
+        """
         tensor = tensor.detach()
         memory = self._memory_for(tensor)
         return self._post(Transfer(self, peer, memory, tensor), memory, self.comm.Irecv, tag)

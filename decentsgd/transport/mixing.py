@@ -80,8 +80,8 @@ class Mixer:
             source: self._buffer(("heard", index), like.numel(), like).view(like.shape)
             for index, source in enumerate(sources)
         }
-        receives = [channel.irecv(tensor, source, _DATA) for source, tensor in heard.items()]
         sends = [channel.isend(message, target, _DATA) for target, message in messages.items()]
+        receives = [channel.irecv(tensor, source, _DATA) for source, tensor in heard.items()]
         channel.wait(receives + sends, what)
         self.bytes_sent += sum(message.nbytes for message in messages.values())
         return {transfer.peer: heard[transfer.peer] for transfer in receives if not transfer.lost}
@@ -140,11 +140,11 @@ class Mixer:
             return memory[start : start + len(x) * wire.itemsize].view(wire)
 
         heard = {source: box(source, index) for index, source in enumerate(weights)}
-        receives = [channel.irecv(self._message(peer, heard[peer]), peer, _DATA) for peer in heard]
         sent = box(channel.rank, "out").copy_(x)
         if wire == torch.float16 != x.dtype:  # saturate: an infinity would destroy every model it reaches
             sent.clamp_(-65504, 65504)
         sends = [channel.isend(self._message(peer, sent), peer, _DATA) for peer in targets]
+        receives = [channel.irecv(self._message(peer, heard[peer]), peer, _DATA) for peer in heard]
         sends += [channel.irecv(self._token, peer, _READ) for peer in targets if peer in self._outboxes]
         return _Piece(x, sent, heard, receives, sends)
 
