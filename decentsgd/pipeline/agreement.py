@@ -20,7 +20,7 @@ def collect(channel: Channel, function: Callable[[], T], what: str) -> list[T]:
         mine = function()
     except InputError as error:
         mine = error
-    results = list(channel.gather(mine, what).values())
+    results: list[Any] = list(channel.gather(mine, what).values())
     for result in results:
         if isinstance(result, InputError):
             raise result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import time
 from datetime import timedelta
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -16,23 +16,9 @@ from decentsgd.transport.mpi import load_mpi, ranks_in
 from decentsgd.transport.process_group import close_group, open_group
 from decentsgd.world import init
 
-
-class _Layout(NamedTuple):
-    """What the receiver must know of a tensor before its bytes arrive."""
-
-    shape: tuple[int, ...]
-    order: tuple[int, ...]  # dimensions from outermost to innermost in memory
-    dtype: torch.dtype
-    requires_grad: bool
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> _Layout:
-        # A channels-last or transposed tensor travels as it lies: no copy, and the next layer sees the
-        # strides that it would see in the unsplit model.
-        order = tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-        if tensor.is_contiguous() or not tensor.permute(order).is_contiguous():
-            order = tuple(range(tensor.ndim))
-        return cls(tuple(tensor.shape), order, tensor.dtype, tensor.requires_grad)
+# A message is a header of this size, then what did not fit in it, then each tensor that has elements.
+_HEADER_BYTES = 1024
+_LENGTH_BYTES = 8
 
 
 class Link:
@@ -67,21 +53,20 @@ class Link:
 
     def receive(self, stage: int) -> Any:
         """That stage's next value. Its tensors are leaves, with the sender's `requires_grad`."""
-        length = torch.empty(1, dtype=torch.int64, device=self._header_device)
-        self._fill([length], stage)
-        header = torch.empty(int(length), dtype=torch.uint8, device=self._header_device)
-        self._fill([header], stage)
-        skeleton, layouts = pickle.loads(header.cpu().numpy().tobytes())
-        tensors = [
-            torch.empty_permuted(each.shape, each.order, dtype=each.dtype, device=self._wire_device)
-            for each in layouts
+        header = self._receive_bytes(_HEADER_BYTES, stage)
+        length = int.from_bytes(header[:_LENGTH_BYTES])
+        if length > _HEADER_BYTES:
+            header += self._receive_bytes(length - _HEADER_BYTES, stage)
+        skeleton, layouts = pickle.loads(header[_LENGTH_BYTES:])
+        buffers = [
+            torch.empty(shape, dtype=dtype, device=self._wire_device) for shape, dtype, _, _ in layouts
         ]
-        pairs = list(zip(tensors, layouts, strict=True))
-        self._fill([tensor.permute(layout.order) for tensor, layout in pairs], stage)
-        return rebuild(
-            skeleton,
-            [tensor.to(self.device).requires_grad_(layout.requires_grad) for tensor, layout in pairs],
-        )
+        self._fill(buffers, stage)
+        tensors = []
+        for buffer, (_, _, order, requires_grad) in zip(buffers, layouts, strict=True):
+            tensor = buffer.movedim(tuple(range(len(order))), order).detach() if order else buffer
+            tensors.append(tensor.to(self.device).requires_grad_(requires_grad))
+        return rebuild(skeleton, tensors)
 
     def exchange(self, value: Any, stage: int) -> Any:
         """Send a value to a stage and receive one from it, without deadlock when it does the same."""
@@ -117,21 +102,28 @@ class Link:
         return self._group
 
     def _start_sending(self, value: Any, stage: int) -> list[Any]:
-        """Post the header's length, the header, and then each tensor that has elements."""
         group = self._group_for(stage)
         skeleton, tensors = flatten(value)
-        tensors = [tensor.to_dense() for tensor in tensors]
-        layouts = [_Layout.of(tensor) for tensor in tensors]
-        header = torch.frombuffer(bytearray(pickle.dumps((skeleton, layouts))), dtype=torch.uint8)
-        parts = [torch.tensor([len(header)], device=self._header_device), header.to(self._header_device)]
-        for tensor, layout in zip(tensors, layouts, strict=True):
-            plain = tensor.detach().resolve_conj().resolve_neg().permute(layout.order)
-            parts.append(plain.contiguous().to(self._wire_device))
-        return [dist.isend(_bytes(part), group=group, group_dst=stage) for part in parts if part.numel()]
+        buffers, layouts = [], []
+        for tensor in tensors:
+            buffer, order = _as_it_lies(tensor)
+            buffers.append(buffer.to(self._wire_device))
+            layouts.append((tuple(buffer.shape), buffer.dtype, order, tensor.requires_grad))
+        description = pickle.dumps((skeleton, layouts))
+        header = (_LENGTH_BYTES + len(description)).to_bytes(_LENGTH_BYTES) + description
+        pieces = header[:_HEADER_BYTES].ljust(_HEADER_BYTES), header[_HEADER_BYTES:]
+        parts = [torch.frombuffer(bytearray(piece), dtype=torch.uint8) for piece in pieces if piece]
+        parts = [part.to(self._header_device) for part in parts] + buffers
+        return [dist.isend(part, group=group, group_dst=stage) for part in parts if part.numel()]
+
+    def _receive_bytes(self, count: int, stage: int) -> bytes:
+        buffer = torch.empty(count, dtype=torch.uint8, device=self._header_device)
+        self._fill([buffer], stage)
+        return buffer.numpy(force=True).tobytes()
 
     def _fill(self, parts: list[torch.Tensor], stage: int) -> None:
         group = self._group_for(stage)
-        works = [dist.irecv(_bytes(part), group=group, group_src=stage) for part in parts if part.numel()]
+        works = [dist.irecv(part, group=group, group_src=stage) for part in parts if part.numel()]
         self._wait(works, stage, "send to")
 
     def _wait(self, works: list[Any], stage: int, verb: str) -> None:
@@ -152,6 +144,17 @@ class Link:
                 ) from error
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor's memory, so that no backend can object to its dtype."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+def _as_it_lies(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """A contiguous tensor with the same values, and the permutation of dimensions that gave it, if any.
+
+    A channels-last or transposed tensor is sent without a copy, and the next layer sees the strides that it
+    would see in the unsplit model.
+    """
+    tensor = tensor.detach()
+    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.to_dense().resolve_conj().resolve_neg()
+    if tensor.is_contiguous():
+        return tensor, ()
+    order = tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    permuted = tensor.permute(order)
+    return (permuted, order) if permuted.is_contiguous() else (tensor.contiguous(), ())

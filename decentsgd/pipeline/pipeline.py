@@ -100,11 +100,14 @@ class Pipeline:
             resources.callback(self._tied.close)
             self._resources = resources.pop_all()
 
-    def train_step(self, x: Any, y: Any, loss_fn: LossFunction, *, loss_scale: float = 1.0) -> float:
+    def train_step(
+        self, x: Any, y: Any, loss_fn: LossFunction, *, loss_scale: float = 1.0, keep_output: bool = False
+    ) -> float:
         """Add the batch's gradient, times `loss_scale`, to `.grad`; return its mean loss on every stage.
 
         Only the first stage reads `x`, and only the last reads `y` and `loss_fn`. `loss_fn(output, target)`
-        returns the mean over a micro-batch, which is weighted by its share of the rows.
+        returns the mean over a micro-batch, which is weighted by its share of the rows. `keep_output` saves
+        the whole batch's output as `last_output`, which costs memory.
         """
 
         def describe() -> tuple[int | None, int | None, set[str]]:
@@ -125,7 +128,9 @@ class Pipeline:
         self._tied.check_frozen_alike(set().union(*frozen))
         self._outputs = []
         sizes = self._microbatch_sizes(inputs[0])
-        runner = BatchRunner(self.module, self._link, sizes, x, Objective(y, loss_fn, loss_scale))
+        runner = BatchRunner(
+            self.module, self._link, sizes, x, Objective(y, loss_fn, loss_scale, keep_output)
+        )
         with self._tied.summing():
             runner.run(self._schedule(self.stage, self.stages, len(sizes)))
         self._outputs = runner.outputs
@@ -133,7 +138,7 @@ class Pipeline:
 
     @property
     def last_output(self) -> Any:
-        """The detached output of the latest `train_step` on the last stage, else None. No communication."""
+        """The detached output that the latest `train_step` kept, on the last stage; else None. Local."""
         return join(self._outputs) if self._outputs else None
 
     @torch.no_grad()

@@ -27,6 +27,7 @@ class Objective(NamedTuple):
     y: Any
     loss_fn: LossFunction
     loss_scale: float
+    keep_output: bool
 
 
 class _Writable(torch.autograd.Function):
@@ -45,8 +46,8 @@ class _Writable(torch.autograd.Function):
 class BatchRunner:
     """One batch's way through this stage, cut into micro-batches of `sizes` rows.
 
-    After `run`, `outputs` holds the last stage's detached output for each micro-batch. If there were backward
-    passes, `loss` is the batch's mean loss on every stage: it rides upstream with the gradients.
+    After `run`, `outputs` holds the last stage's detached output for each micro-batch, if wanted. With an
+    objective, `loss` is the batch's mean loss on every stage: it rides upstream with the gradients.
     """
 
     def __init__(
@@ -84,7 +85,7 @@ class BatchRunner:
                 skeleton, [_Writable.apply(leaf) if leaf.requires_grad else leaf for leaf in leaves]
             )
         output = self._module(value)
-        if self._link.is_last:
+        if self._link.is_last and (self._objective is None or self._objective.keep_output):
             self.outputs.append(map_tensors(torch.Tensor.detach, output))
         if self._objective:
             produced = (
@@ -119,7 +120,7 @@ class BatchRunner:
         if live:
             # The caller's autocast block is meant for the forward passes alone.
             with torch.autocast(self._link.device.type, enabled=False):
-                torch.autograd.backward(*zip(*live, strict=True))
+                torch.autograd.backward([tensor for tensor, _ in live], [gradient for _, gradient in live])
         return [leaf.grad for leaf in leaves], self.loss, self._refusal
 
     def _own_copy(self, microbatch: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
+from decentsgd import Gossip
 from decentsgd.pipeline import Pipeline
 
 both_schedules = pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
@@ -64,7 +65,9 @@ def same_gradients(pipe, model, tolerance=1e-10):
 
 def step_both(pipe, model, x, y, loss_fn=mse_loss):
     """Only the stages that need x and y are given them."""
-    loss = pipe.train_step(x if pipe.is_first else None, y if pipe.is_last else None, loss_fn)
+    loss = pipe.train_step(
+        x if pipe.is_first else None, y if pipe.is_last else None, loss_fn, keep_output=True
+    )
     output = model(x)
     expected = loss_fn(output, y)
     expected.backward()
@@ -266,7 +269,7 @@ def test_autocast_and_loss_scale(comm):
         )
         with torch.autocast("cpu", torch.bfloat16):
             pipe.predict(x)
-            loss = pipe.train_step(x, y, mse_loss, loss_scale=1024)
+            loss = pipe.train_step(x, y, mse_loss, loss_scale=1024, keep_output=True)
         expected = 0
         for inputs, targets in zip(x.chunk(4), y.chunk(4), strict=True):
             with torch.autocast("cpu", torch.bfloat16):
@@ -294,7 +297,7 @@ def test_how_many_microbatches_a_stage_holds(comm, schedule):
     with cut(model, comm, schedule=schedule, microbatches=8) as pipe:
         pipe.train_step(*batch(16), mse_loss)
         assert max(counts) == (3 - pipe.stage if schedule == "1f1b" else 8)
-        assert not alive
+        assert not alive and pipe.last_output is None
 
 
 @pytest.mark.ranks(1, 3)
@@ -318,6 +321,28 @@ def test_replicas_are_independent_pipelines(comm):
         assert pipe.replicas.allgather(comm.rank) == list(range(pipe.stage, comm.size, 2))
         torch.manual_seed(pipe.replica_index)
         step_both(pipe, model, *torch.randint(5, (2, 3 + pipe.replica_index)), cross_entropy)
+
+
+@pytest.mark.ranks(4, 6)
+@pytest.mark.parametrize("options", [{}, {"graph": "ring", "schedule": "fixed"}, {"overlap": True}], ids=str)
+def test_tied_weights_stay_bit_equal_under_gossip(comm, options):
+    # Odd sizes put the two copies at different alignments in their stages' flat vectors.
+    model = nn.Sequential(nn.Embedding(37, 5), nn.Linear(5, 7), nn.Linear(7, 5), nn.Linear(5, 37)).float()
+    model[3].weight = model[0].weight
+    with (
+        cut(model, comm, stages=2, balance=[2, 2]) as pipe,
+        Gossip(pipe.module, comm=pipe.replicas, **options) as gossip,
+    ):
+        optimizer = torch.optim.AdamW(pipe.module.parameters(), lr=0.1)
+        torch.manual_seed(pipe.replica_index)
+        for _ in range(6):
+            optimizer.zero_grad()
+            pipe.train_step(*torch.randint(37, (2, 9)), cross_entropy)
+            pipe.clip_grad_norm_(0.1)
+            optimizer.step()
+            gossip.step()
+            assert torch.equal(*pipe.stage_comm.allgather(pipe.module[-pipe.stage].weight.detach().clone()))
+        assert not torch.equal(pipe.module[-pipe.stage].weight, model[0].weight)
 
 
 @pytest.mark.cuda

@@ -80,6 +80,13 @@ def test_values_arrive_as_they_were(comm, link):
         assert [each.stride() for each in received["all"][:2]] == [each.stride() for each in tensors[:2]]
 
 
+@pytest.mark.ranks(2)
+def test_descriptions_on_either_side_of_the_header_size(comm, link):
+    exchange = p2p.send_forward_recv_backward if link.is_first else p2p.send_backward_recv_forward
+    for length in [*range(940, 1000), 100_000]:
+        assert exchange(str(link.stage) * length, link) == str(1 - link.stage) * length
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("backend", ["mpi", "gloo"])
 def test_a_timeout_names_the_stage_and_its_rank(comm, backend):

@@ -1,0 +1,138 @@
+"""Two balanced stages on two cores, against the unsplit model and torch.distributed.pipelining.
+
+    python benchmarks/pipeline.py
+
+Every process has one thread. The contenders take turns, step by step, so that a slow spell hits all alike,
+and each one's gradients are checked against the unsplit model's.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+
+import harness
+from decentsgd.pipeline import Pipeline
+from reporting import Row, publish, table, target
+
+STAGES, BLOCKS = 2, 8
+WHOLE, PIECES = "unsplit, whole batch", "unsplit, micro-batches"
+OURS, THEIRS = "decentsgd 1F1B, MPI", "torch.distributed.pipelining 1F1B, gloo"
+
+Contender = tuple[nn.Module, Callable[[], object]]  # this rank's layers, and what fills in their gradients
+
+
+def contenders(job: harness.Job, options: argparse.Namespace) -> dict[str, Contender]:
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    count, width = options.microbatches, options.width
+    x, y = torch.randn(2, count * options.rows, width, generator=torch.Generator().manual_seed(1))
+
+    def model() -> nn.Sequential:
+        torch.manual_seed(0)
+        blocks = (
+            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU()) for _ in range(BLOCKS)
+        )
+        return nn.Sequential(*blocks)
+
+    def unsplit(pieces: int) -> Contender:
+        net = model() if job.rank == 0 else nn.Sequential()
+
+        def backward() -> None:
+            for inputs, targets in zip(x.chunk(pieces), y.chunk(pieces), strict=True):
+                (mse_loss(net(inputs), targets) / pieces).backward()
+
+        return net, backward if job.rank == 0 else lambda: None
+
+    def ours(schedule: str, backend: str) -> Contender:
+        pipe = Pipeline(model(), STAGES, count, schedule, backend=backend, device="cpu")
+        return pipe.module, lambda: pipe.train_step(x, y, mse_loss)
+
+    def theirs() -> Contender:
+        part = model()[job.rank * BLOCKS // STAGES : (job.rank + 1) * BLOCKS // STAGES]
+        stage = PipelineStage(part, job.rank, STAGES, torch.device("cpu"))
+        schedule = Schedule1F1B(stage, count, loss_fn=mse_loss)
+        return part, (lambda: schedule.step(x)) if job.rank == 0 else (lambda: schedule.step(target=y))
+
+    return {
+        WHOLE: unsplit(1),
+        PIECES: unsplit(count),
+        OURS: ours("1f1b", "mpi"),
+        "decentsgd 1F1B, gloo": ours("1f1b", "gloo"),
+        "decentsgd GPipe, MPI": ours("gpipe", "mpi"),
+        THEIRS: theirs(),
+    }
+
+
+def measure(job: harness.Job, options: argparse.Namespace) -> Iterator[Row]:
+    field = contenders(job, options)
+    seconds: dict[str, list[float]] = {label: [] for label in field}
+    for _ in range(options.warm_up + options.steps):
+        for label, (module, backward) in field.items():
+            module.zero_grad()
+            job.barrier()
+            start = time.perf_counter()
+            backward()
+            seconds[label].append(max(job.gather(time.perf_counter() - start)))
+
+    expected = job.gather({name: each.grad for name, each in field[WHOLE][0].named_parameters()})[0]
+    for label, (module, _) in field.items():
+        for name, parameter in module.named_parameters():
+            error = float((parameter.grad - expected[name]).norm() / expected[name].norm())
+            if not error < 1e-3:
+                raise RuntimeError(f"{label}: the gradient of {name} is off by {error:.2g} of its norm")
+        low, median, high = statistics.quantiles(seconds[label][options.warm_up :], n=4)
+        yield {"label": label, "ms": 1e3 * median, "low_ms": 1e3 * low, "high_ms": 1e3 * high}
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--microbatches", type=int, default=8, help="micro-batches in a step (8)")
+    parser.add_argument("--rows", type=int, default=256, help="rows in a micro-batch (256)")
+    parser.add_argument("--width", type=int, default=512, help="width of the eight blocks (512)")
+    parser.add_argument("--steps", type=int, default=15, help="timed steps (15)")
+    parser.add_argument("--warm-up", type=int, default=2, help="untimed steps before them (2)")
+    options = parser.parse_args()
+    if options.only:
+        parser.error("--only does not apply here: every contender is measured against the others")
+    if options.steps < 2 or options.microbatches < STAGES:
+        parser.error("--steps and --microbatches must be at least 2")
+    rows = harness.run(measure, options, ranks=STAGES, one_host=True)
+
+    ms = {row["label"]: row["ms"] for row in rows}
+    unsplit = min(ms[WHOLE], ms[PIECES])
+    limit = (options.microbatches + STAGES - 1) / (options.microbatches * STAGES)
+    lines = [
+        (
+            row["label"],
+            f"{row['ms']:.1f}",
+            f"{row['low_ms']:.1f} to {row['high_ms']:.1f}",
+            f"{row['ms'] / unsplit:.3f}",
+        )
+        for row in rows
+    ]
+    targets = [
+        target(
+            f"at most 0.65 of the faster unsplit step (the limit is {limit:.2f})",
+            ms[OURS] / unsplit,
+            lambda share: share <= 0.65,
+        ),
+        target(
+            "no longer than torch.distributed.pipelining", ms[OURS] / ms[THEIRS], lambda share: share <= 1
+        ),
+    ]
+    paragraphs = [
+        f"Forward and backward through {BLOCKS} blocks of width {options.width}, in {options.microbatches} "
+        f"micro-batches of {options.rows} rows; medians of {options.steps} steps.",
+        table(["", "ms a step", "quartiles", "share of unsplit"], lines),
+        "\n".join(targets),
+    ]
+    publish("pipeline", "Pipeline stages", paragraphs, rows)
+
+
+if __name__ == "__main__":
+    main()
