@@ -42,7 +42,11 @@ def _build(name: str, root: Path) -> Data:
             raise InputError(f"{name} returned {type(parts).__name__}, not a pair (train, test) of datasets")
         train, test = parts
         shape = _input_shape(f"the training set of {name}", train)
-        _input_shape(f"the test set of {name}", test)
+        if (test_shape := _input_shape(f"the test set of {name}", test)) != shape:
+            raise InputError(
+                f"{name} has training inputs of shape {shape} but test inputs of shape {test_shape}; "
+                "give both sets one shape"
+            )
         train_labels = _labels(f"the training set of {name}", train)
         test_labels = _labels(f"the test set of {name}", test)
     classes = int(max(train_labels.max(), test_labels.max())) + 1
@@ -94,9 +98,10 @@ def _labels(what: str, dataset: Any) -> Labels:
                 f"sample {index} of {what} has the label {label!r}; labels are integers"
             ) from None
 
-    labels = _listed_labels(dataset)
     spots = np.random.default_rng(0).permutation(len(dataset))[:_SPOT_CHECKS].tolist()
-    if labels is None or any(read(index) != labels[index] for index in spots):
+    seen = [read(index) for index in spots]
+    labels = _listed_labels(dataset)
+    if labels is None or labels[spots].tolist() != seen:
         labels = np.array([read(index) for index in range(len(dataset))], np.int64)
     if labels.min() < 0:
         raise InputError(f"{what} has the label {labels.min()}; number the classes from 0")

@@ -19,7 +19,6 @@ IMAGENET_SHAPE = (3, 224, 224)
 IMAGENET_CLASSES = 1000
 
 _IMAGENET_FOLDERS = (".", "imagenet", "CLS-LOC", "ILSVRC/Data/CLS-LOC")
-_TEST_FOLDERS = ("val", "valid", "validation", "test")
 _MEAN_AND_STD = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
 _HOLD_OUT_EVERY = 10
 _LARGEST_SMALL_SIDE = 96
@@ -38,7 +37,7 @@ def load_imagenet(root: Path) -> Data:
             f"{' or '.join(str(place.absolute()) for place in places)}; it cannot be downloaded, so point "
             "--data-root at a copy (torchvision.datasets.ImageNet unpacks the archives into this layout)"
         )
-    classes, train, test = _list_train_and_test(home)
+    classes, train, test = _list_train_and_test(home / "train")
     if classes > IMAGENET_CLASSES:
         raise InputError(f"{home / 'train'} has {classes} classes, more than imagenet; use --dataset folder")
     parts = _on_disk(train, IMAGENET_SHAPE, augment=True), _on_disk(test, IMAGENET_SHAPE, augment=False)
@@ -47,7 +46,8 @@ def load_imagenet(root: Path) -> Data:
 
 def load_folder(root: Path) -> Data:
     """Small images of one size keep it and stay in memory; all others are treated as ImageNet's are."""
-    classes, train, test = _list_train_and_test(root) if (root / "train").is_dir() else _hold_out(root)
+    train_folder = _part_named(root, "train")
+    classes, train, test = _list_train_and_test(train_folder) if train_folder else _hold_out(root)
     shape = _shape_for(train)
     fits = (len(train) + len(test)) * np.prod(shape) <= _LARGEST_SET_IN_MEMORY
     serve = _in_memory if shape != IMAGENET_SHAPE and fits else _on_disk
@@ -56,14 +56,26 @@ def load_folder(root: Path) -> Data:
     return Data("folder", shape, classes, *parts, str(root))
 
 
-def _list_train_and_test(home: Path) -> tuple[int, Listing, Listing]:
-    test = next((home / name for name in _TEST_FOLDERS if (home / name).is_dir()), None)
+def _part_named(root: Path, word: str) -> Path | None:
+    """The folder of classes with the shortest name that has `word` in it: train, Training, seg_train.
+
+    A folder with only images in it is a class, even one of trains.
+    """
+    named = (root / name for name in sorted(_class_names(root), key=len) if word in name.lower())
+    return next((folder for folder in named if any(map(Path.is_dir, folder.glob("[!.]*")))), None)
+
+
+def _list_train_and_test(train: Path) -> tuple[int, Listing, Listing]:
+    test = _part_named(train.parent, "val") or _part_named(train.parent, "test")
     if test is None:
-        raise InputError(f"{home} has train/ but no test images: looked for {'/, '.join(_TEST_FOLDERS)}/")
-    names = _class_names(home / "train")
+        raise InputError(
+            f"there are no test images beside {train}: looked for val/CLASS/FILE and test/CLASS/FILE; "
+            f"add them, or use --dataset folder --data-root {train} to hold out every tenth image"
+        )
+    names = _class_names(train)
     if unknown := sorted(set(_class_names(test)) - set(names)):
-        raise InputError(f"{test / unknown[0]} is not a class of {home / 'train'}; give each class one name")
-    return len(names), _list_images(home / "train", names), _list_images(test, names)
+        raise InputError(f"{test / unknown[0]} is not a class of {train}; give each class one name")
+    return len(names), _list_images(train, names), _list_images(test, names)
 
 
 def _hold_out(root: Path) -> tuple[int, Listing, Listing]:

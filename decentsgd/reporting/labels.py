@@ -26,17 +26,16 @@ def setups(runs: Sequence[Run]) -> list[str]:
         key for key in keys if key not in _METHOD + _WITHOUT_EFFECT_ON_RESULTS and _differs(key, runs)
     ]
     return [
-        ", ".join(
-            filter(None, [_method(run.options), *(_option(key, run.options.get(key)) for key in differing)])
-        )
+        ", ".join(filter(None, [*_method(run), *(_option(key, run.options.get(key)) for key in differing)]))
         for run in runs
     ]
 
 
-def _method(options: dict[str, Any]) -> str:
-    algorithm, schedule, budget, graph = (options.get(key) for key in _METHOD)
-    words = [algorithm, schedule, None if budget == 1 else budget, graph and f"on {Path(str(graph)).name}"]
-    return " ".join(str(word) for word in words if word)
+def _method(run: Run) -> list[str]:
+    """`run.method` is the published name and then, after a comma, options that `setups` shows its own way."""
+    algorithm, schedule, budget, graph = (run.options.get(key) for key in _METHOD)
+    name = run.method.partition(",")[0] or f"{algorithm or ''} {schedule or ''}".strip()
+    return [name, Path(str(graph or "")).name, "" if budget in (None, 1) else f"budget {budget}"]
 
 
 def _differs(key: str, runs: Sequence[Run]) -> bool:

@@ -32,6 +32,7 @@ class Run:
     """`damaged_lines` numbers the lines of metrics.jsonl that were skipped, apart from an unfinished last."""
 
     folder: Path
+    method: str
     options: dict[str, Any]
     epochs: list[Epoch]
     damaged_lines: list[int]
@@ -39,7 +40,7 @@ class Run:
 
 def read_run(folder: Path) -> Run:
     try:
-        options = _read_options(folder)
+        config = _read_config(folder)
         metrics = folder / "metrics.jsonl"
         lines = metrics.read_bytes().split(b"\n") if metrics.exists() else []
     except OSError as error:
@@ -54,10 +55,10 @@ def read_run(folder: Path) -> Run:
             epochs.append(epoch)
         elif line.strip() and number < len(lines):
             damaged.append(number)
-    return Run(folder, options, epochs, damaged)
+    return Run(folder, str(config.get("method") or ""), config["options"], epochs, damaged)
 
 
-def _read_options(folder: Path) -> dict[str, Any]:
+def _read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     if not path.is_file():
         raise InputError(f"{folder} is not a run: {_why_not_a_run(folder)}")
@@ -72,7 +73,7 @@ def _read_options(folder: Path) -> dict[str, Any]:
         )
     if version != _FORMAT_VERSION or not isinstance(config.get("options"), dict):
         raise InputError(f"{folder} is not a run: python -m decentsgd.train did not write its config.json")
-    return dict(config["options"])
+    return dict(config)
 
 
 def _why_not_a_run(folder: Path) -> str:

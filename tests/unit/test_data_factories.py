@@ -93,6 +93,7 @@ GOOD = [(torch.zeros(2), 0), (torch.ones(2), 1)]
             lambda: (torch.utils.data.DataLoader(GOOD), GOOD),
             r"training set .* DataLoader.* len\(\) and indexing",
         ),
+        (lambda: (GOOD, [(torch.zeros(3), 0)]), r"shape \(2,\) but test inputs of shape \(3,\)"),
         (lambda: (GOOD, []), "test set .* is empty"),
         (lambda: ([{"x": 1, "y": 2}], GOOD), r"yields dict, not pairs \(input, label\)"),
         (lambda: ([(Image.new("L", (2, 2)), 0)], GOOD), "inputs of type Image.*ToTensor"),

@@ -23,9 +23,9 @@ def line(epoch, accuracy, sent=1_500_000):
     return json.dumps(record | cumulative) + "\n"
 
 
-def write_run(folder, accuracies=(70, 85.27, 84), sent=1_500_000, **options):
+def write_run(folder, accuracies=(70, 85.27, 84), sent=1_500_000, method="MATCHA, overlapped", **options):
     folder.mkdir(parents=True)
-    config = {"format_version": 1, "options": OPTIONS | {"out": str(folder)} | options}
+    config = {"format_version": 1, "method": method, "options": OPTIONS | {"out": str(folder)} | options}
     (folder / "config.json").write_text(json.dumps(config))
     lines = [line(epoch, accuracy, sent) for epoch, accuracy in enumerate(accuracies, start=1)]
     (folder / "metrics.jsonl").write_text("".join(lines))
@@ -61,7 +61,7 @@ def test_the_figures_of_a_run(report, tmp_path):
     assert report(write_run(tmp_path / "a"), "--target", 80) == [
         {
             "run": "a",
-            "setup": "mix matcha 0.5 on graph0",
+            "setup": "MATCHA, graph0, budget 0.5",
             "ranks": "8",
             "epochs": "3",
             "test %": "84.00",
@@ -84,10 +84,10 @@ def test_runs_are_told_apart_by_path_and_by_the_options_that_differ(report, tmp_
     baseline = dict.fromkeys(["schedule", "budget", "graph", "wire", "overlap"]) | {"algorithm": "allreduce"}
     rows = report(
         write_run(tmp_path / "x/run", overlap=True, wire="fp32", algorithm_option={"gamma": 0.2}),
-        write_run(tmp_path / "y/run", lr=0.2, **baseline),
+        write_run(tmp_path / "y/run", lr=0.2, method=None, **baseline),
     )
     assert [(row["run"], row["setup"]) for row in rows] == [
-        ("x/run", "mix matcha 0.5 on graph0, lr=0.1, overlap, gamma=0.2"),
+        ("x/run", "MATCHA, graph0, budget 0.5, lr=0.1, overlap, gamma=0.2"),
         ("y/run", "allreduce, lr=0.2"),
     ]
 
