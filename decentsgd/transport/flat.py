@@ -129,7 +129,12 @@ def lay_out(model: nn.Module) -> list[Slot]:
 
 def _dense_stride(tensor: Tensor) -> tuple[int, ...]:
     """The tensor's strides, with any gaps closed."""
-    return torch.empty_like(tensor.detach(), device="meta").stride()
+    strides, covered = list(tensor.stride()), 1
+    for dim in sorted(range(tensor.dim()), key=tensor.stride):
+        if tensor.shape[dim] > 1:
+            strides[dim] = covered
+            covered *= tensor.shape[dim]
+    return tuple(strides)
 
 
 def _refuse_partial_overlap(tensors: dict[str, Tensor]) -> None:

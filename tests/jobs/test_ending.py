@@ -1,0 +1,113 @@
+"""One rank's failure ends a user's whole job, and a wrong launch is refused."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from launching import mpirun
+
+# Without torch, so that these start quickly. The other rank is stuck in a call of the user's own.
+BARRIER = """
+import sys
+from decentsgd.world import attach
+comm = attach()
+if comm.rank == 1:
+    {failure}
+comm.Barrier()
+"""
+
+GOSSIP = """
+import os, signal, sys, torch, decentsgd
+world = decentsgd.init(device="cpu")
+gossip = decentsgd.Gossip(torch.nn.Linear(3, 3), {options})
+for step in range(100):
+    if (world.rank, step) == (1, 5):
+        {failure}
+    gossip.step()
+"""
+
+
+def python(code, **env):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=200)
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        ("1 / 0", "rank 1 failed with ZeroDivisionError"),
+        ("sys.exit(3)", "rank 1 exited with code 3"),
+        ("exit('no data')", "rank 1 exited with code 1"),
+    ],
+)
+def test_a_failure_on_one_rank_ends_the_job(failure, message):
+    job = mpirun(2, "-c", BARRIER.format(failure=failure))
+    assert job.returncode != 0 and message in job.stderr
+
+
+def test_a_caught_exit_and_a_clean_one_end_nothing():
+    caught = "import contextlib\n    with contextlib.suppress(SystemExit): sys.exit(3)"
+    last = "if comm.rank: sys.exit(0)\nimport time; time.sleep(4); print('saved')"
+    job = mpirun(2, "-c", BARRIER.format(failure=caught) + last)
+    assert (job.returncode, job.stdout) == (0, "saved\n")
+
+
+@pytest.mark.parametrize(
+    ("options", "failure", "message"),
+    [
+        ("overlap=True", "raise SystemExit(4)", "rank 1 exited while rank 0 was waiting for it in step 5"),
+        ("timeout=8", "os.kill(os.getpid(), signal.SIGSTOP)", "rank 0 waited 8 s for rank 1 in step 5"),
+    ],
+)
+def test_a_peer_that_leaves_or_stops_is_named(options, failure, message):
+    job = mpirun(2, "-c", GOSSIP.format(options=options, failure=failure))
+    assert job.returncode != 0 and message in job.stderr
+
+
+@pytest.mark.openmpi
+@pytest.mark.parametrize("failure", ["1 / 0", "sys.exit(3)"])
+def test_a_failure_ends_a_job_that_survives_deaths(failure):
+    job = mpirun(3, "-c", GOSSIP.format(options="survive=True, overlap=True", failure=failure), ulfm=True)
+    assert job.returncode != 0 and job.stderr.count("ending the job") == 1 and "rank 1" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("variable", "fix"), [("WORLD_SIZE", "mpirun -np 4"), ("SLURM_STEP_NUM_TASKS", "--mpi=pmix")]
+)
+def test_separate_one_rank_jobs_are_refused(variable, fix):
+    job = python("import decentsgd; decentsgd.init()", **{variable: "4"})
+    assert job.returncode != 0 and "4 separate one-rank jobs" in job.stderr and fix in job.stderr
+
+
+def test_one_process_in_a_slurm_allocation_is_no_wrong_launch():
+    assert python("from decentsgd.world import attach; attach()", SLURM_NTASKS="4").returncode == 0
+
+
+def test_a_missing_mpi_library_gets_advice():
+    job = python("import decentsgd; decentsgd.init()", MPI4PY_LIBMPI="no-such-libmpi.so")
+    assert "pip install mpich" in job.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "before", "env", "threads"),
+    [
+        (1, "", {}, 2),
+        (2, "", {}, 1),
+        (1, "torch.set_num_threads(1)", {}, 1),
+        (1, "", {"OMP_NUM_THREADS": "1"}, 1),
+    ],
+)
+def test_ranks_share_the_cores_unless_the_user_chose(ranks, before, env, threads):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    script = f"""
+import os, sys, torch, decentsgd
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+{before}
+decentsgd.init()
+sys.stdout.write(f"{{torch.get_num_threads()}}\\n")
+"""
+    unset = {"OMP_NUM_THREADS": "", "MKL_NUM_THREADS": ""}
+    assert mpirun(ranks, "-c", script, env=unset | env).stdout.split() == [str(threads)] * ranks

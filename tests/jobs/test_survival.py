@@ -1,0 +1,57 @@
+"""Gossip(survive=True) with ranks that really die."""
+
+import json
+
+import pytest
+
+from launching import mpirun
+
+pytestmark = pytest.mark.openmpi
+
+SCRIPT = """
+import json, os, signal, sys, torch, decentsgd
+options, deaths = json.loads(sys.argv[1])
+world = decentsgd.init(device="cpu")
+model = torch.nn.Linear(600, 600).double()
+gossip = decentsgd.Gossip(model, survive=True, **options)
+seen = {"changes": []}
+try:
+    for step in range(200):
+        if deaths.get(str(world.rank)) == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if step == 100:  # from here on the survivors must reach their own mean
+            gossip.finish()
+            model.bias.data.fill_(world.rank)
+        before = gossip.alive
+        gossip.step()
+        if gossip.alive != before:
+            seen["changes"].append([step, gossip.alive])
+except decentsgd.Disconnected as error:
+    seen["stopped"] = [step, str(error)]
+    model.bias.data.fill_(world.rank)
+    gossip.average()
+gossip.close()
+seen["bias"] = round(model.bias[0].item(), 9)
+sys.stdout.write(json.dumps(seen) + "\\n")
+"""
+
+
+def survivors(ranks, options, deaths):
+    job = mpirun(ranks, "-c", SCRIPT, json.dumps([options, deaths]), ulfm=True)
+    reports = [json.loads(line) for line in job.stdout.splitlines() if line.startswith("{")]
+    assert job.returncode == 0 and len(reports) == ranks - len(deaths), job.stderr
+    assert all(report == reports[0] for report in reports)
+    return reports[0]
+
+
+@pytest.mark.parametrize("options", [{"average_every": 45}, {"graph": "ring", "overlap": True}], ids=str)
+def test_survivors_switch_at_one_step_and_reach_their_mean(options):
+    report = survivors(5, options, {0: 13, 1: 60})
+    assert [alive for _, alive in report["changes"]] == [[1, 2, 3, 4], [2, 3, 4]]
+    assert report["bias"] == 3
+
+
+def test_a_graph_that_falls_apart_stops_all_survivors_with_a_usable_model():
+    report = survivors(3, {"graph": "star"}, {0: 13})
+    assert "without rank 0 the graph has fallen into 2 parts" in report["stopped"][1]
+    assert report["bias"] == 1.5

@@ -1,0 +1,123 @@
+"""Shared memory, messages and staging give the same bits, without allocating in a step."""
+
+import errno
+import gc
+import os
+import pickle
+
+import pytest
+import torch
+
+import dense
+from decentsgd import Gossip
+from decentsgd.transport import shared
+from dense import Vector, train
+
+CASES = pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"overlap": True},
+        {"wire_dtype": torch.bfloat16},
+        {"graph": "ring", "schedule": "matcha", "budget": 0.6},
+        {"graph": "star", "schedule": "fixed", "overlap": True, "wire_dtype": torch.float16},
+        {"graph": "ring", "overlap": True},
+    ],
+    ids=str,
+)
+
+
+def run(comm, dtype=torch.float32, device="cpu", **options):
+    model = Vector(1237, dtype).to(device)
+    with Gossip(model, comm=comm, **options) as gossip:
+        train(gossip, model, comm, range(7))
+        carried = gossip._channel.bytes_sent
+    return model.x.detach().cpu().view(torch.uint8), carried
+
+
+@pytest.mark.ranks(5)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@CASES
+def test_placement_and_piece_size_change_no_bit(comm, monkeypatch, options, dtype):
+    expected, on_one_host = run(comm, dtype, **options)
+    assert torch.equal(run(comm, dtype, piece_bytes=1000, **options)[0], expected)
+
+    monkeypatch.setattr(shared, "host_ranks", lambda comm: [0, 1, 2] if comm.rank < 3 else [3, 4])
+    assert torch.equal(run(comm, dtype, piece_bytes=700, **options)[0], expected)
+
+    monkeypatch.setenv("DECENTSGD_SHARED_MEMORY", "0")
+    result, by_message = run(comm, dtype, **options)
+    assert torch.equal(result, expected)
+    assert by_message > on_one_host + 1237  # so the first run really used shared memory
+
+    monkeypatch.setenv("DECENTSGD_STAGING", "1")
+    assert torch.equal(run(comm, dtype, piece_bytes=400, **options)[0], expected)
+
+
+@pytest.mark.ranks(2)
+def test_short_shared_memory_on_one_rank_falls_back_to_messages(comm, monkeypatch):
+    expected, in_shared_memory = run(comm)
+    made, mkstemp = [], shared.tempfile.mkstemp
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(shared.tempfile, "mkstemp", lambda **where: made.append(mkstemp(**where)) or made[-1])
+    if comm.rank == 1:
+        monkeypatch.setattr(os, "posix_fallocate", full)
+    result, by_message = run(comm)
+    assert torch.equal(result, expected) and by_message > in_shared_memory + 1237
+    assert made and not any(os.path.exists(path) for _, path in made)
+
+
+@pytest.mark.ranks(2)
+def test_the_model_outlives_its_gossip(comm):
+    model = Vector(2**18)
+    Gossip(model, comm=comm).close()
+    gc.collect()
+    model.x.data.fill_(comm.rank)
+    comm.Barrier()
+    model.x.sum().backward()
+    assert (model.x == comm.rank).all()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("memory", ["0", "1"], ids=["messages", "shared"])
+@pytest.mark.parametrize(
+    "options", [{}, {"graph": "star", "schedule": "fixed", "wire_dtype": torch.bfloat16}], ids=str
+)
+def test_a_step_allocates_and_pickles_nothing(comm, monkeypatch, options, memory):
+    monkeypatch.setenv("DECENTSGD_SHARED_MEMORY", memory)
+    gossip = Gossip(Vector(2**20), comm=comm, **options)
+    for _ in range(3):
+        gossip.step()
+    with monkeypatch.context() as patch, torch.profiler.profile(profile_memory=True) as profile:
+        patch.setattr(pickle, "dumps", None)
+        torch.empty(25)  # shows that the profiler sees allocations
+        for _ in range(3):
+            gossip.step()
+    assert max(event.cpu_memory_usage for event in profile.events()) == 100
+
+
+@pytest.mark.cuda
+@pytest.mark.ranks(3)
+@CASES
+def test_a_cuda_model_stays_there_and_matches_the_reference(comm, options):
+    model = Vector().to(f"cuda:{comm.rank % torch.cuda.device_count()}")
+    with Gossip(model, piece_bytes=256, comm=comm, **options) as gossip:
+        train(gossip, model, comm, range(7))
+    rounding = dense.rounding_to(options.get("wire_dtype", torch.float64))
+    rule = lambda X, arcs, t: dense.mix(X, arcs, t, rounding)  # noqa: E731
+    assert model.x.is_cuda
+    dense.assert_row(model, dense.recurrence(gossip.schedule, 3, 7, rule, "overlap" in options), comm, 1e-9)
+
+
+@pytest.mark.cuda
+@pytest.mark.ranks(3)
+def test_choco_and_the_exact_mean_on_cuda(comm):
+    model = Vector().cuda()
+    gossip = Gossip(model, "ring", "fixed", algorithm="choco", comm=comm)
+    train(gossip, model, comm, range(7))
+    gossip.average()
+    mean = dense.recurrence(gossip.schedule, 3, 7, dense.choco(dense.top_tenth)).mean(axis=0)
+    dense.assert_row(model, [mean] * 3, comm, 1e-9)

@@ -1,0 +1,64 @@
+"""Imports point one way, and importing starts nothing."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from launching import ROOT
+
+# A module may import from its own package and from lower rows.
+LAYERS = [
+    {"train", "plan", "profile", "report"},
+    {"training", "reporting", "planning"},
+    {"gossip", "pipeline", "profiling"},
+    {"binding"},
+    {"algorithms", "averaging", "world"},
+    {"transport", "graph_manager", "models", "data", "optim", "cuts"},
+    {"factories", "plotting", "topologies"},
+    {"errors"},
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    wrong = []
+    for path in (ROOT / "decentsgd").rglob("*.py"):
+        owner = path.relative_to(ROOT / "decentsgd").parts[0].removesuffix(".py")
+        for name in imported(path) if owner != "__init__" else ():
+            package, used, *_ = [*name.split("."), None]
+            if (
+                package == "decentsgd"
+                and used not in (owner, "__version__")
+                and DEPTH.get(used, -1) <= DEPTH[owner]
+            ):
+                wrong.append(f"{path.relative_to(ROOT)} imports {name}")
+    assert not wrong
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        (
+            "from decentsgd import graph_manager, plan, profile, report, train",
+            "torch",
+        ),
+        (
+            "[__import__(m.name) for m in pkgutil.walk_packages(decentsgd.__path__, 'decentsgd.')]",
+            "mpi4py.MPI",
+        ),
+    ],
+)
+def test_importing_starts_nothing(code, absent):
+    script = f"import decentsgd, pkgutil, sys; {code}; assert {absent!r} not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
