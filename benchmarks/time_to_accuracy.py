@@ -36,29 +36,21 @@ STRETCH = 4.0  # seconds between two pauses, roughly
 
 IID, SKEWED = "iid", "dirichlet:0.1"
 GOALS = {IID: 86.0, SKEWED: 84.0}
-# Six settings each for gossip, for local SGD, and for the peers that communicate in every step.
-EVERY_STEP = [
-    *(PowerSGD(rank=rank) for rank in (1, 2, 4)),
-    DecentDP(bucket_mb=1),
-    DDP(fp16=True),
-    DDP(),
-]
+# Equally many settings for gossip, for local SGD, and for the peers that communicate in every step.
+EVERY_STEP = [PowerSGD(rank=1), PowerSGD(rank=4), DecentDP(bucket_mb=1), DDP(fp16=True)]
 CONTENDERS = {
     IID: [
-        *(Gossip(every=every, overlap=True, bf16=True) for every in (16, 8, 32)),
-        Gossip(every=32, overlap=True),
+        *(Gossip(every=every, overlap=True, bf16=True) for every in (8, 16, 32)),
         Gossip(every=32, bf16=True),
-        Gossip(every=32),
-        *(LocalSGD(period=period) for period in (48, 32, 64, 24, 128, 16)),
+        Gossip(every=32, overlap=True),
+        *(LocalSGD(period=period) for period in (48, 32, 64, 128, 16)),
         *EVERY_STEP,
+        DDP(),
     ],
     SKEWED: [
-        *(
-            Gossip(every=every, overlap=True, bf16=True, qgm=qgm)
-            for every in (8, 4, 16)
-            for qgm in (True, False)
-        ),
-        *(LocalSGD(period=period) for period in (16, 24, 32, 8, 64, 4)),
+        *(Gossip(every=every, overlap=True, bf16=True, qgm=True) for every in (8, 4, 16)),
+        Gossip(every=8, overlap=True, bf16=True),
+        *(LocalSGD(period=period) for period in (16, 32, 8, 64)),
         *EVERY_STEP,
     ],
 }
@@ -150,7 +142,7 @@ def measure(job: Job, options: argparse.Namespace) -> Iterator[Row]:
         records: dict[type, float] = {}
         for contender in harness.chosen(CONTENDERS[split], options):
             kind = type(contender)
-            if split == IID and contender.family == "DDP":
+            if contender.family == "DDP":
                 cap = options.ddp_cap
             else:
                 cap = min(options.cap, records.get(kind, math.inf))
@@ -226,8 +218,8 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--splits", nargs="+", choices=list(GOALS), default=list(GOALS), help="(both)")
     parser.add_argument("--goal", type=float, help="test accuracy in per cent (86 for iid, else 84)")
-    parser.add_argument("--cap", type=float, default=25, help="seconds that a setting may train (25)")
-    parser.add_argument("--ddp-cap", type=float, default=200, help="the same for plain DDP on iid (200)")
+    parser.add_argument("--cap", type=float, default=30, help="seconds that a setting may train (30)")
+    parser.add_argument("--ddp-cap", type=float, default=200, help="the same for plain DDP (200)")
     parser.add_argument("--ranks", type=int, default=8, choices=(2, 4, 8, 16), help="one on each host (8)")
     parser.add_argument("--rate", default="100mbit", help="of each link, as tc writes it (100mbit)")
     parser.add_argument("--seed", type=int, default=0, help="of the model, the split and the order (0)")
