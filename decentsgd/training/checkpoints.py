@@ -124,6 +124,11 @@ class Checkpoints:
         newest_first = sorted(self._folders().items(), reverse=True)
         return [folder for _, folder in newest_first if (folder / MANIFEST).exists()]
 
+    def precede(self, path: Path) -> bool:
+        """Whether `path` exists and was written after the newest checkpoint."""
+        assert self.newest is not None
+        return path.exists() and path.stat().st_mtime_ns >= (self.newest / MANIFEST).stat().st_mtime_ns
+
     def load(self, name: str) -> dict[str, Any]:
         """One rank's file of the checkpoint that `find` chose."""
         assert self.newest is not None

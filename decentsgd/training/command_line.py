@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from decentsgd.errors import InputError
+from decentsgd.factories import is_factory
 from decentsgd.training import original
 from decentsgd.training.options import FLAGS, SECTIONS, Options, flag
 
@@ -110,4 +111,7 @@ def parse(argv: Sequence[str]) -> Request:
     notes = translation.notes
     if "data_root" in options.given and options.dataset == "fashion-sample":
         notes.append("fashion-sample ships in the package, so --data-root is not read; see --dataset")
+    on_disk = options.dataset in ("imagenet", "folder") or is_factory(options.dataset)
+    if options.workers and not on_disk:
+        notes.append(f"{options.dataset} is held in memory, so --workers starts no processes")
     return Request(options, notes, translation.log_files(options))

@@ -63,10 +63,14 @@ def run_job(request: Request, comm: Any, graph: nx.Graph | None) -> int:
 
 
 def _see_through(training: Training) -> int:
+    # A job that was killed after its last checkpoint has finished, and has yet to write model.pt.
+    exported = training.progress.epoch == training.options.epochs and training.channel.from_first(
+        lambda: training.checkpoints.precede(training.folder.model), "at start-up"
+    )
     # An InputError from here on, such as an unreadable image, is one rank's alone and so ends the job.
     try:
         reason = training.train()
-        if reason is None:
+        if reason is None and not exported:
             training.export()
     except Failure as error:
         training.console.error(str(error))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
 
 from decentsgd.averaging import preserved
 from decentsgd.errors import InputError
@@ -88,10 +90,12 @@ class DdpLearner(Learner):
         with preserved(self.module):
             self.module(example).sum().backward()
             unused = any(parameter.grad is None for parameter in trainable)
-        self._ddp = nn.parallel.DistributedDataParallel(
+        # Buffers stay local, as under gossip. Recent versions of torch have renamed the switch.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
+        settings = {**settings, "forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        self._ddp = DistributedDataParallel(
             self.module,
             process_group=self._group,
-            broadcast_buffers=False,
             find_unused_parameters=unused,
             gradient_as_bucket_view=True,
             **settings,

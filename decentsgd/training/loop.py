@@ -15,7 +15,7 @@ from decentsgd.errors import Disconnected
 from decentsgd.training import evaluation, resuming, signals, summaries
 from decentsgd.training.agreeing import StopVote, together
 from decentsgd.training.batches import Dealer, seed_generators
-from decentsgd.training.checkpoints import MANIFEST, Checkpoints
+from decentsgd.training.checkpoints import Checkpoints
 from decentsgd.training.console import Console
 from decentsgd.training.exits import Failure
 from decentsgd.training.files import write_tensors
@@ -175,12 +175,7 @@ class Training:
             together(self.channel, lambda: logs.write(self.channel.rank, self.progress.own_history), what)
 
     def export(self) -> None:
-        """Write model.pt, unless it was written after the newest checkpoint."""
-        path, checkpoint, what = self.folder.model, self.checkpoints.newest, "while writing model.pt"
-        assert checkpoint is not None
-
-        def is_current() -> bool:
-            return path.exists() and path.stat().st_mtime_ns > (checkpoint / MANIFEST).stat().st_mtime_ns
+        """Write the averaged, unsplit model."""
 
         def write() -> None:
             assert state is not None
@@ -189,9 +184,8 @@ class Training:
                 key: value.cpu().clone() if isinstance(value, Tensor) else value
                 for key, value in state.items()
             }
-            write_tensors(path, own)
+            write_tensors(self.folder.model, own)
 
-        if not self.channel.from_first(is_current, what):
-            with self.method.mixer.averaged():
-                state = self.learner.full_state_dict()
-                self.channel.from_first(write, what)
+        with self.method.mixer.averaged():
+            state = self.learner.full_state_dict()
+            self.channel.from_first(write, "while writing model.pt")
