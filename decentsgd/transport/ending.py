@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from array import array
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -83,8 +84,8 @@ def _all_leave(patience: float) -> bool:
     _flush()
     deadline = time.monotonic() + patience
     try:
-        flag = bytearray(4)
-        request = roll.comm.Iagree([flag, load_mpi().INT]) if fault_tolerant() else roll.comm.Ibarrier()
+        flag = array("i", [0])
+        request = roll.comm.Iagree(flag) if fault_tolerant() else roll.comm.Ibarrier()
         while not request.Test():
             if time.monotonic() > deadline:
                 return False
