@@ -43,7 +43,7 @@ def compare(graph: nx.Graph, budget: float, seed: int, names: Sequence[str] = ()
 
 
 def measure(schedule: Schedule) -> dict[str, float]:
-    """Long-run means for a built-in schedule on one graph. A rank sends one message along each of its edges."""
+    """Long-run means for a built-in schedule on one graph. An edge is a message each way."""
     assert isinstance(schedule, Matcha | Cycle)
     if isinstance(schedule, Matcha):
         uses = list(zip(schedule.matchings, schedule.probabilities, strict=True))

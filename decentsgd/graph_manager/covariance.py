@@ -14,14 +14,21 @@ from scipy import sparse
 
 from decentsgd.graph_manager.rounds import Round
 
+#: Up to this many ranks, making a sparse matrix costs more than using a dense one.
+DENSE_SIZE = 32
+
 
 class Mixer:
-    """A round as an operator on matrices. It touches only the ranks that take part, which on a star is two."""
+    """A round as an operator on matrices. It touches only the ranks that take part: on a star, two."""
 
     def __init__(self, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, size: int) -> None:
         ranks = np.arange(size)
         own = 1 - np.bincount(targets, weights, size)
         places = np.append(targets, ranks), np.append(sources, ranks)
+        if size <= DENSE_SIZE:
+            self._matrix, self._few = np.zeros((size, size)), None
+            self._matrix[places] = np.append(weights, own)
+            return
         self._matrix = sparse.csr_array((np.append(weights, own), places), shape=(size, size))
         self._few = np.unique(targets) if 4 * len(targets) <= size else None
         if self._few is not None:

@@ -14,14 +14,17 @@ from typing import NamedTuple, NoReturn
 import networkx as nx
 
 from decentsgd.errors import InputError
-from decentsgd.graph_manager.labels import NUMBER
+from decentsgd.graph_manager.labels import NUMBER, check_limit
 from decentsgd.graph_manager.matchings import SPLIT
 
 Label = int | str
 
-COMMENT = re.compile(r"""^["']?(#|%|//).*|(?<![^\s,;\d])#.*""")
-RULE = re.compile(r"(-{3,}|\|)[-\s,;|]*")
-ARROW = re.compile(r"(?<=\d)\s*(?:<->|->|--|[-–—])\s*(?=\d)")
+MAX_COLUMNS = 100
+# A spreadsheet's #N/A or #REF! is a broken edge, not a comment.
+HASH = r"#(?!N/A|NAME\?|DIV/0!|REF!|VALUE!|NUM!|NULL!)"
+COMMENT = re.compile(rf"""^["']?({HASH}|%|//|```).*|(?<![^\s,;\d]){HASH}.*""")
+RULE = re.compile(r"(---|\|)[-\s,;|]*")
+PLAIN_EDGE = re.compile(r"(\d{1,30})(?:\s+|\s*(?:<->|->|--|[,;–—]|-(?=\s)|(?<=\d)-)\s*)(\d{1,30});?")
 HEADINGS = [
     ("source", "target"),
     ("src", "dst"),
@@ -32,6 +35,7 @@ HEADINGS = [
     ("nodea", "nodeb"),
     ("rank1", "rank2"),
     ("host1", "host2"),
+    ("a", "b"),
     ("u", "v"),
     ("i", "j"),
 ]
@@ -46,7 +50,7 @@ class Row(NamedTuple):
 
 def parse_edge_list(text: str, name: str) -> nx.Graph:
     """The graph of an edge list; ``name`` is what messages call the file."""
-    rows = list(_rows(text))
+    rows = list(_rows(text, name))
     while rows and all(row.cells[0] == "" for row in rows):  # a table that starts further to the right
         rows = [row._replace(cells=row.cells[1:]) for row in rows]
     rows, headed = _by_header(rows)
@@ -55,6 +59,7 @@ def parse_edge_list(text: str, name: str) -> nx.Graph:
         rows = _without_titles(rows, name)
     if not rows:
         raise InputError(f"{name} has no edges; write one on each line, as in '0 1'")
+    check_limit(len({cell for row in rows for cell in row.cells[:2]}), name)
 
     split = len({row.matching for row in rows}) > 1
     graph = nx.Graph()
@@ -67,7 +72,7 @@ def parse_edge_list(text: str, name: str) -> nx.Graph:
     return graph
 
 
-def _rows(text: str) -> Iterator[Row]:
+def _rows(text: str, name: str) -> Iterator[Row]:
     matching, filled = 0, False
     for number, whole in enumerate(text.split("\n"), 1):
         line, brace, data = whole.partition("{")
@@ -79,7 +84,10 @@ def _rows(text: str) -> Iterator[Row]:
         elif cells := _cells(line):
             own = _matching_in(data)
             filled = True
-            yield Row(number, whole.strip(), cells, matching if own is None else own)
+            row = Row(number, whole.strip(), cells, matching if own is None else own)
+            if len(cells) > MAX_COLUMNS:
+                _refuse(name, row, "write one edge on each line, as in '0 1'")
+            yield row
 
 
 def _matching_in(data: str) -> Label | None:
@@ -88,7 +96,7 @@ def _matching_in(data: str) -> Label | None:
         return None
     try:
         return _label(str(ast.literal_eval("{" + data)[SPLIT]))
-    except (ValueError, SyntaxError, KeyError, TypeError):
+    except (ValueError, SyntaxError, KeyError, TypeError, MemoryError, RecursionError):
         return None
 
 
@@ -98,8 +106,8 @@ def _cells(line: str) -> list[Label]:
         return [*tuples]
     if bracketed := re.fullmatch(r"[(\[]([^()\[\]]*)[)\]],?", line):
         line = bracketed[1]
-    if arrow := re.fullmatch(rf"\d+{ARROW.pattern}\d+;?", line):
-        line = ARROW.sub(" ", arrow[0])
+    if plain := PLAIN_EDGE.fullmatch(line):
+        return [int(plain[1]), int(plain[2])]
     delimiter = next((mark for mark in ";\t," if mark in line), None)
     try:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if delimiter else [line]
@@ -138,6 +146,9 @@ def _by_header(rows: list[Row]) -> tuple[list[Row], bool]:
         if columns is None:
             continue
         body = [row for row in rows[index + 1 :] if row.cells != header.cells]
+        width = max((len(row.cells) for row in body), default=len(names))
+        if width != len(names) and not (abs(columns[0] - columns[1]) == 1 and max(columns) < width):
+            continue  # a title such as "links from rack to rack"
         if any(header.cells[column] in row.cells for column in columns for row in body) and names[0]:
             break  # nodes that happen to be called u and v
         return [_picked(row, columns, names) for row in body], True
@@ -162,8 +173,8 @@ def _without_titles(rows: list[Row], name: str) -> list[Row]:
         is_count = row.cells == [len(nodes)]
         if len(row.cells) <= len(rows[first].cells) and nodes & {*row.cells[:2]} and not is_count:
             _refuse(name, row, "an edge is two node numbers; if this is a title, start it with #")
-    titles = [row.cells for row in rows[:first]]
-    return [row for row in rows[first:] if row.cells not in titles]
+    titles = {tuple(row.cells) for row in rows[:first]}
+    return [row for row in rows[first:] if tuple(row.cells) not in titles]
 
 
 def _check(row: Row, first: Row, numbered: bool, name: str) -> None:

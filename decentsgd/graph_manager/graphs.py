@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import random
 import warnings
+from itertools import pairwise
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,9 @@ import networkx as nx
 from decentsgd.errors import InputError
 from decentsgd.graph_manager import families
 from decentsgd.graph_manager.files import read_graph
-from decentsgd.graph_manager.labels import NUMBER, in_rank_order
+from decentsgd.graph_manager.labels import NUMBER, check_limit, in_rank_order
 from decentsgd.graph_manager.matchings import SPLIT, check_split, has_own_split, is_complete
 
-MAX_NODES = 4096
 PAPER_GRAPHS = tuple(f"graph{index}" for index in range(6))
 GRAPHS = (*families.PLAIN, *families.RANDOM, *PAPER_GRAPHS)
 
@@ -30,7 +30,7 @@ def load_graph(source: str | os.PathLike | nx.Graph, size: int | None = None, *,
     """
     if size is not None:
         size = whole_number(size, "the number of ranks", least=1)
-        _check_limit(size, "the job")
+        check_limit(size, "the job")
     seed = whole_number(seed, "the seed")
     if isinstance(source, nx.Graph):
         return _on_ranks(source, str(source.name or "the graph"), size)
@@ -109,7 +109,7 @@ def _on_ranks(graph: nx.Graph, name: str, size: int | None) -> nx.Graph:
     """Checks a graph while its nodes still have the labels that its author knows, then renumbers it."""
     if not graph:
         raise InputError(f"{name} has no nodes")
-    _check_limit(len(graph), name)
+    check_limit(len(graph), name)
     for node in nx.nodes_with_selfloops(graph):
         raise InputError(f"{name} has a self-loop at node {node}; remove it, a rank always hears itself")
     nodes = in_rank_order(graph)
@@ -142,16 +142,11 @@ def _on_ranks(graph: nx.Graph, name: str, size: int | None) -> nx.Graph:
     return unpack_graph({"name": name, "edges": sorted(edges)}, len(nodes))
 
 
-def _check_limit(size: int, name: str) -> None:
-    if size > MAX_NODES:
-        raise InputError(f"{name} has {size:,} nodes, and the limit for a graph is {MAX_NODES:,}")
-
-
 def _gaps(nodes: list[Any]) -> str:
     """A hole in the numbering usually means a mistyped node, or one that has no edge."""
     if not all(isinstance(node, int) for node in nodes) or nodes[-1] - nodes[0] == len(nodes) - 1:
         return ""
-    gap = next(node + 1 for node, following in zip(nodes, nodes[1:], strict=False) if following > node + 1)
+    gap = next(node + 1 for node, following in pairwise(nodes) if following > node + 1)
     return f" (its nodes run from {nodes[0]} to {nodes[-1]}, without {gap})"
 
 

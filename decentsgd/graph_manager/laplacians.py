@@ -10,7 +10,7 @@ from decentsgd.graph_manager.rounds import Matching
 
 
 class Laplacians:
-    """With b_e the signed incidence vector of an edge, ``L_j`` is the sum of ``b_e b_e^T`` over matching j."""
+    """With b_e an edge's signed incidence vector, ``L_j`` is the sum of ``b_e b_e^T`` over matching j."""
 
     def __init__(self, matchings: Sequence[Matching], size: int) -> None:
         self.size, self.count = size, len(matchings)

@@ -22,13 +22,14 @@ from decentsgd.graph_manager.laplacians import across
 from decentsgd.graph_manager.matchings import decompose
 
 # A weight above 1/2 makes a pair overshoot, which carries news along a path faster. It also gives the round
-# the eigenvalue 1 - 2w, and overlapped training needs that well above -1.
-LEAST_WEIGHT, MOST_WEIGHT = 0.25, 2 / 3
+# the eigenvalue 1 - 2w, which lowers the stable learning rate. Past 0.6 little more is gained.
+LEAST_WEIGHT, MOST_WEIGHT = 0.25, 0.6
 #: Sweeps find a local optimum, so where they are cheap there is a first plan for each of these.
-FIRST_WEIGHTS = 0.6, 0.5
+FIRST_WEIGHTS = MOST_WEIGHT, 0.5
 #: A sweep keeps an n x n matrix for each matching. All sweeps together get this many numbers (256 MiB).
 SWEEP_ENTRIES = 2**25
 SWEEPS = 3
+SHORTEST_PERIOD = 24
 
 
 class Choice(NamedTuple):
@@ -71,10 +72,10 @@ class _Planner:
         self.size, self.u, self.v = matchings.size, matchings.u, matchings.v
 
     def shortest_period(self) -> int:
-        """Long enough for a hub to serve all that depend on it several times; shorter where sweeps are dear."""
+        """Long enough for a hub to serve all that depend on it several times."""
         ends, others = np.append(self.u, self.v), np.append(self.v, self.u)
         dependants = np.bincount(ends, 1 / np.bincount(ends)[others]).max()
-        return max(round(6 * dependants), 60 if self.size <= 256 else 24)
+        return max(round(6 * dependants), SHORTEST_PERIOD)
 
     def best(self, noise: list[float]) -> list[Choice] | None:
         """The best plan found, or None if the period is too short for it to connect the graph."""

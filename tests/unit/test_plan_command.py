@@ -1,0 +1,92 @@
+"""python -m decentsgd.plan"""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from decentsgd.graph_manager import build_schedule, comparison, decompose, load_graph
+from decentsgd.graph_manager.drawing import draw
+from decentsgd.plan import main
+from decentsgd.plotting import pyplot
+
+
+def report(capsys, *arguments):
+    assert main([*arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_the_command_runs_without_mpi_torch_or_matplotlib(tmp_path):
+    script = (
+        "import runpy, sys; sys.modules.update(torch=None, mpi4py=None, matplotlib=None);"
+        "runpy.run_module('decentsgd.plan', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", script, "--graph", "graph0", "--ranks", "8", "--budget", "0.5"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    for text in "8 ranks, 12 edges in 5 matchings", "alpha 0.3964, rho 0.6439", "0.9837  0-4 1-5 2-3 6-7":
+        assert text in result.stdout
+    assert "planned (default)" in result.stdout
+
+
+def test_json_has_the_traffic_that_the_schedules_really_make(capsys):
+    result = report(capsys, "--graph", "graph0", "--budget", "0.5")
+    facts = [result["graph"][key] for key in ("ranks", "edges", "min_degree", "max_degree", "diameter")]
+    assert facts == [8, 12, 1, 5, 3]
+    assert result["matcha"]["alpha"] == pytest.approx(0.3964, abs=1e-4)
+    assert list(result["schedules"]) == ["fixed", "matcha", "planned"]
+    for name, row in result["schedules"].items():
+        schedule = build_schedule(load_graph("graph0"), name, budget=0.5)
+        rounds = [round_ for t in range(2400) for round_ in schedule.rounds_at(t)]
+        sent = np.array([sum(len(round_.sends(rank)) for round_ in rounds) for rank in range(8)]) / 2400
+        assert row["matchings_per_step"] == pytest.approx(2.5)
+        assert row["edges_per_step"] == pytest.approx(sent.sum() / 2, rel=0.02)
+        assert row["busiest_rank_messages_per_step"] == pytest.approx(sent.max(), rel=0.02)
+
+
+def test_a_dense_graph_gets_its_default_schedule_unless_others_are_asked_for(capsys, monkeypatch):
+    monkeypatch.setattr(comparison, "MANY_EDGES", 20)
+    assert main(["--ranks", "8"]) == 0
+    assert "left out: fixed, matcha, planned" in capsys.readouterr().out
+    assert list(report(capsys, "--ranks", "8", "--schedule", "matcha", "fixed")["schedules"]) == [
+        "matcha",
+        "fixed",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--graph graph0 --ranks 6", "8 nodes"),
+        ("--graph ring", "--ranks"),
+        ("--graph graph0 --budget 50", "at most 1"),
+        ("--graph graph0 --schedule one-peer", "complete graph"),
+        ("--graph graph0 --plot plan.png", "matplotlib"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_2(capsys, monkeypatch, arguments, message):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(arguments.split()) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and err.startswith("error: ") and message in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize("arguments", ["--ranks 1", "--ranks 2", "--graph star --ranks 50 --schedule fixed"])
+def test_a_plot_leaves_the_json_clean(capsys, tmp_path, arguments):
+    path = tmp_path / "new" / "plan.png"
+    assert report(capsys, *arguments.split(), "--plot", str(path))["format_version"] == 1
+    assert path.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_picture_shows_each_matching_and_each_schedules_curve():
+    graph = load_graph("graph0")
+    result = comparison.compare(graph, 0.4, 0, ["fixed", "matcha"])
+    figure = draw(graph, result, comparison.curves(graph, result))
+    left, right = figure.axes
+    assert [len(line.get_xdata()) // 3 for line in left.lines] == [len(each) for each in decompose(graph)]
+    assert len({line.get_color() for line in left.lines}) == 5
+    for line, row in zip(right.lines, result["schedules"].values(), strict=True):
+        assert np.interp(0.4, *line.get_data()) == pytest.approx(row["steady_disagreement"])
+    pyplot().close(figure)
