@@ -1,6 +1,6 @@
-"""Test accuracy and bytes sent on full Fashion-MNIST, with 8 ranks.
+"""Test accuracy and bytes sent on full Fashion-MNIST, with 8 ranks and a 784-128-10 perceptron.
 
-  methods   every algorithm, compressor and baseline, with LeNet-5 on an IID split
+  methods   every algorithm, compressor and baseline, on an IID split
   skew      schedules and quasi-global momentum on a Dirichlet 0.1 split, over three seeds
 
 One launch trains every case with `decentsgd.training.run`. The run folders stay under results/accuracy/,
@@ -25,6 +25,7 @@ from hosts import local_launcher, run_job
 from reporting import RESULTS, Row, publish, table, target
 
 RANKS = 8
+TRAINING = "--model accuracy:small_mlp --batch-size 32 --lr 0.03 --momentum 0.9"
 FIXED = "--graph graph0 --schedule fixed"
 MATCHA = "--graph graph0 --schedule matcha --budget"
 PLANNED = "--graph graph0 --schedule planned --budget"
@@ -52,8 +53,8 @@ class Study:
 STUDIES = {
     "methods": Study(
         title="Every method on an IID split",
-        flags="--model lenet --batch-size 32 --lr 0.05 --momentum 0.9 --lr-schedule cosine",
-        epochs=4,
+        flags="--lr-schedule cosine",
+        epochs=10,
         seeds=1,
         cases={
             "all-reduce": "--algorithm allreduce",
@@ -78,8 +79,7 @@ STUDIES = {
     ),
     "skew": Study(
         title="Skewed data",
-        flags="--model accuracy:small_mlp --split dirichlet:0.1 --batch-size 32 --lr 0.03 --momentum 0.9 "
-        "--lr-schedule step --lr-milestones 4",
+        flags="--split dirichlet:0.1 --lr-schedule step --lr-milestones 4",
         epochs=6,
         seeds=3,
         cases={
@@ -122,7 +122,7 @@ class Trial:
 
 def shared_flags(options: argparse.Namespace) -> str:
     study = STUDIES[options.study]
-    return f"--dataset {options.dataset} --epochs {options.epochs or study.epochs} {study.flags}"
+    return f"--dataset {options.dataset} --epochs {options.epochs or study.epochs} {TRAINING} {study.flags}"
 
 
 def trials(options: argparse.Namespace) -> list[Trial]:
@@ -186,7 +186,7 @@ def report(options: argparse.Namespace) -> None:
     ]
     seeds = len(rows) // len(lines)
     setting = (
-        f"{RANKS} ranks with `{shared_flags(options)}`. Test accuracy after the last epoch, "
+        f"{RANKS} ranks, a 784-128-10 perceptron, `{shared_flags(options)}`. Final test accuracy, "
         f"{f'as mean ± standard deviation over {seeds} seeds' if seeds > 1 else 'for one seed'}; "
         "bytes are summed over the ranks."
     )

@@ -1,10 +1,8 @@
 """A user's own data set, from a factory that returns (train, test) torch datasets."""
 
-import inspect
 import operator
 import socket
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from decentsgd.data.on_demand import OnDemand, as_input, seeded
 from decentsgd.data.samples import Data, Labels
 from decentsgd.data.together import Gather, agreed
 from decentsgd.errors import InputError
-from decentsgd.factories import load_factory
+from decentsgd.factories import call_factory
 
 _SPOT_CHECKS = 32
 
@@ -37,7 +35,7 @@ def load_custom(name: str, root: Path, gather: Gather) -> Data:
 def _build(name: str, root: Path) -> Data:
     # One seed on all ranks, so that a random_split or generated data comes out the same everywhere.
     with seeded(0):
-        parts = _call(name, load_factory(name), root)
+        parts = call_factory(name, {"root": str(root), "data_root": str(root)})
         if not isinstance(parts, tuple | list) or len(parts) != 2:
             raise InputError(f"{name} returned {type(parts).__name__}, not a pair (train, test) of datasets")
         train, test = parts
@@ -51,18 +49,6 @@ def _build(name: str, root: Path) -> Data:
         test_labels = _labels(f"the test set of {name}", test)
     classes = int(max(train_labels.max(), test_labels.max())) + 1
     return Data(name, shape, classes, OnDemand(train, train_labels), OnDemand(test, test_labels), name)
-
-
-def _call(name: str, factory: Callable[..., Any], root: Path) -> Any:
-    signature = inspect.signature(factory)
-    arguments = {key: str(root) for key in ("root", "data_root") if key in signature.parameters}
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise InputError(
-            f"cannot call the data factory {name}: {error}; it may ask for root by name"
-        ) from None
-    return factory(**arguments)
 
 
 def _input_shape(what: str, dataset: Any) -> tuple[int, ...]:

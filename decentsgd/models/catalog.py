@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from decentsgd.errors import InputError
-from decentsgd.factories import is_factory, load_factory
+from decentsgd.factories import call_factory, is_factory
 
 if TYPE_CHECKING:
     from torch import nn
@@ -49,19 +48,10 @@ def _call(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
     """Call a factory with those facts about the data that its signature names."""
     from torch import nn
 
-    factory = load_factory(name)
     facts = {"shape": shape, "classes": classes, "num_classes": classes}
     if shape:
         facts["in_channels"] = shape[0]
-    signature = inspect.signature(factory)
-    arguments = {key: value for key, value in facts.items() if key in signature.parameters}
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise InputError(
-            f"cannot call the model factory {name}: {error}; it may ask for {', '.join(facts)} by name"
-        ) from None
-    model = factory(**arguments)
+    model = call_factory(name, facts)
     if not isinstance(model, nn.Module):
         raise InputError(f"the model factory {name} returned {type(model).__name__}, not a torch.nn.Module")
     return model

@@ -1,8 +1,8 @@
 import json
 
-import datafiles
 import pytest
 
+import datafiles
 from decentsgd import training
 from decentsgd.reporting.command import main as report
 
