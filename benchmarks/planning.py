@@ -138,7 +138,8 @@ def steps(options):
         ("overlapped", "overlapped gossip", gossip["overlapped_step_s"]),
         ("budget", f"overlapped gossip at budget {gossip['budget']}", gossip["budget_step_s"]),
     ):
-        yield near(f"{label}: predicted / measured", predicted, measured[name], 20)
+        if name in measured:
+            yield near(f"{label}: predicted / measured", predicted, measured[name], 20)
     for rival in ("one bucket", "one a layer", "DDP's default"):
         yield no_slower(f"buckets: planned / {rival}", measured["planned"], measured[rival])
 
@@ -183,14 +184,13 @@ def time_steps(plan_path, out, batch_size, repeats):
     contenders.clear()
     close_group(group)
 
-    for name, options, count in (
-        ("blocking", {}, repeats),
-        ("overlapped", {"overlap": True}, repeats),
-        ("budget", {"overlap": True, "budget": plan.budget}, round(repeats / plan.budget)),
-    ):
+    runs = {"blocking": {}, "overlapped": {"overlap": True}}
+    if plan.budget < 1:
+        runs["budget"] = {"overlap": True, "budget": plan.budget}
+    for name, options in runs.items():
         with decentsgd.Gossip(model, piece_bytes=plan.piece_bytes, **options) as gossip:
             step = trainer(model, gossip.step)
-            warm_up = 2
+            warm_up, count = 2, round(repeats / options.get("budget", 1))
             measured[name] = sum([timed(step) for _ in range(warm_up + count)][warm_up:]) / count
     if world.rank == 0:
         Path(out).write_text(json.dumps(measured))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -9,6 +10,10 @@ import numpy as np
 
 from decentsgd.profiling.measurements import Gradient, LayerProfile, Link
 from decentsgd.profiling.plan import Bucket, DdpPlan
+
+# Slower backward passes to be ready for, and the share of the optimal time that readiness may cost.
+_SLOWDOWNS = (2.0, 1.5, 1.25, 1.1)
+_MARGIN = 0.02
 
 
 def best_merge(gradients: Sequence[Gradient], link: Link) -> list[int]:
@@ -29,6 +34,26 @@ def best_merge(gradients: Sequence[Gradient], link: Link) -> list[int]:
     while previous[ends[-1]]:
         ends.append(previous[ends[-1]])
     return ends[::-1]
+
+
+def safe_merge(gradients: Sequence[Gradient], link: Link) -> list[int]:
+    """The best merge for the slowest backward pass that costs at most 2 % at the measured speed.
+
+    The exact optimum has each bucket ready just in time. But the all-reduce slows the backward pass that
+    it overlaps, and then the link idles for far longer than another bucket's latency would have taken.
+    """
+    best = best_merge(gradients, link)
+    limit_s = (1 + _MARGIN) * timeline(gradients, best, link)[-1].done_s
+    first_s = gradients[0].ready_s
+    for slowdown in _SLOWDOWNS:
+        late = [
+            dataclasses.replace(gradient, ready_s=first_s + slowdown * (gradient.ready_s - first_s))
+            for gradient in gradients
+        ]
+        ends = best_merge(late, link)
+        if timeline(gradients, ends, link)[-1].done_s <= limit_s:
+            return ends
+    return best
 
 
 def capped_merge(gradients: Sequence[Gradient], cap_bytes: int) -> list[int]:
@@ -58,7 +83,7 @@ def timeline(gradients: Sequence[Gradient], ends: Sequence[int], link: Link) -> 
 def plan_ddp(model: LayerProfile, link: Link) -> DdpPlan:
     """The best buckets, and the step time they give."""
     gradients = model.gradients
-    buckets = timeline(gradients, best_merge(gradients, link), link)
+    buckets = timeline(gradients, safe_merge(gradients, link), link)
     total = max(1, sum(gradient.size_bytes for gradient in gradients))
     caps = [int(cap) for cap in np.geomspace(total, 1, 4 * total.bit_length())]
     single_cap = min(caps, key=lambda cap: timeline(gradients, capped_merge(gradients, cap), link)[-1].done_s)

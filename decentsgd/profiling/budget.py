@@ -15,8 +15,8 @@ from decentsgd.profiling.plan import GossipPlan
 if TYPE_CHECKING:
     import networkx as nx
 
-# Below this, the calls that convert, send and mix a piece cost more than its bytes, on any link.
-_MIN_PIECE_BYTES = 2**18
+# Below this, the calls that convert, send and mix a piece take a noticeable share of a core.
+_MIN_PIECE_BYTES = 2**19
 # Above this, pieces only cost memory: gossip keeps several in flight, which hides their latency.
 _MAX_PIECE_BYTES = 2**22
 # Traffic counts as hidden while waiting for it adds no more than this share of the compute.

@@ -8,6 +8,7 @@ import pytest
 
 from decentsgd.errors import InputError
 from decentsgd.profiling import partition
+from decentsgd.profiling.buckets import best_merge
 from decentsgd.profiling.link import fit_link, measure_link
 from decentsgd.profiling.measurements import Gradient, Layer, LayerProfile, Link, NetworkProfile
 from decentsgd.profiling.network import far_neighbours
@@ -109,9 +110,21 @@ def test_buckets_are_as_good_as_brute_force(seed):
     gradients = tuple(Gradient(str(i), "float32", sizes[i], ready[i]) for i in range(count))
     profile = model(gradients=gradients, step_s=ready[-1], optimizer_s=2.0, trainable_bytes=1)
     ddp = partition(profile, network(line(alpha, beta))).ddp
-    assert arrival([0, *accumulate(len(bucket.gradients) for bucket in ddp.buckets)]) == pytest.approx(best)
-    assert ddp.step_s == pytest.approx(best + 2.0)
+    assert arrival([0, *best_merge(gradients, line(alpha, beta))]) == pytest.approx(best)
+    planned = arrival([0, *accumulate(len(bucket.gradients) for bucket in ddp.buckets)])
+    assert planned <= 1.02 * best
+    assert ddp.step_s == pytest.approx(planned + 2.0)
     assert all(bucket.start_s >= ready[int(bucket.start_after)] for bucket in ddp.buckets)
+
+
+def test_buckets_leave_room_for_a_slower_backward_pass():
+    # The optimum sends the last two together, just in time. Were the last late, the link would idle.
+    ready = {"a": (300, 0.0), "b": (100, 0.1), "c": (10, 2.9)}
+    gradients = tuple(Gradient(name, "float32", *facts) for name, facts in ready.items())
+    link = line(0.01, 0.01)
+    assert best_merge(gradients, link) == [1, 3]
+    buckets = partition(model(gradients=gradients, trainable_bytes=1), network(link)).ddp.buckets
+    assert [bucket.gradients for bucket in buckets] == [("a",), ("b",), ("c",)]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -160,6 +173,6 @@ def test_the_budget_is_the_largest_that_hides(exchange_s, graph, schedule, budge
     assert gossip.overlapped_step_s == pytest.approx(max(1, traffic_s), rel=0.01)
 
 
-@pytest.mark.parametrize(("saturation", "piece"), [(2048, 2**18), (2**21, 2**21), (2**25, 2**22)])
+@pytest.mark.parametrize(("saturation", "piece"), [(2048, 2**19), (2**21, 2**21), (2**25, 2**22)])
 def test_pieces_have_the_saturation_size_within_bounds(saturation, piece):
     assert partition(model(), network(line(1e-5, 1e-8, saturation))).piece_bytes == piece
