@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from decentsgd.errors import InputError
 from decentsgd.transport import waiting
+from decentsgd.transport.membership import open_votes
 from decentsgd.transport.mpi import fault_tolerant, is_death, is_revoked, load_mpi
 
 _GRACE_S = 3.0  # how long a failing rank waits to see whether all ranks are leaving anyway
@@ -96,7 +97,14 @@ def _all_leave(patience: float) -> bool:
             _end_job(1)
         if not is_death(error):
             raise
+    _close_votes()
     return True
+
+
+def _close_votes() -> None:
+    deadline = time.monotonic() + _GRACE_S
+    while [vote for vote in list(open_votes) if not vote.done()] and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def _linger(seconds: float) -> None:
@@ -131,7 +139,9 @@ def _end_job(code: int, reason: str | None = None) -> NoReturn:
     waiting.roll_call.comm.Revoke()
     MPI.COMM_WORLD.Revoke()
     waiting.roll_call.comm.Shrink()
-    MPI.Finalize()
+    _close_votes()
+    if not open_votes:
+        MPI.Finalize()
     os._exit(code)
 
 

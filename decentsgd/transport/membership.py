@@ -8,6 +8,9 @@ from typing import Any
 from decentsgd.transport.mpi import is_death, load_mpi, ranks_in
 from decentsgd.transport.waiting import wait_until
 
+# MPI still writes to a vote that nobody reads, and under ULFM Finalize hangs while one is open.
+open_votes: set[Vote] = set()
+
 
 class Vote:
     """A question in flight: did any rank say yes?"""
@@ -23,16 +26,19 @@ class Vote:
             if owner.survive
             else owner.comm.Iallreduce(MPI.IN_PLACE, self._nobody, MPI.MIN)
         )
+        open_votes.add(self)
 
     def done(self) -> bool:
         """Poll once. A vote advances only while ranks are inside MPI."""
         try:
-            return not self._request or self._request.Test()
+            if self._request and not self._request.Test():
+                return False
         except Exception as error:
             if not (self._owner.survive and is_death(error)):
                 raise
             self.saw_death, self._request = True, None
-            return True
+        open_votes.discard(self)
+        return True
 
     def result(self, what: str, timeout: float | None = None) -> bool:
         """Wait for the answer. Ranks found dead on the way leave `members`, on all ranks alike."""
