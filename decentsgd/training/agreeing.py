@@ -54,8 +54,8 @@ class StopVote:
 
     def after_step(self, step: int, wish: bool) -> bool:
         if step % self._period:
-            # MPI advances the vote only while it is being called, and a silent step makes no other call.
-            self._channel.comm.Iprobe(self._channel.rank)
+            if self._open is not None:
+                self._open.done()  # A silent step makes no other MPI call that would advance the vote.
             return False
         if self.finish(f"in step {step}"):
             return True

@@ -111,7 +111,7 @@ class RingAllReduce(ParameterMean):
     def _pass_on(self, outgoing: Tensor, incoming: Tensor, what: str) -> None:
         channel = self._channel
         before, after = (channel.rank - 1) % channel.size, (channel.rank + 1) % channel.size
-        channel.wait([channel.irecv(incoming, before), channel.isend(outgoing, after)], what)
+        channel.wait([channel.isend(outgoing, after), channel.irecv(incoming, before)], what)
 
 
 class ParameterServer(ParameterMean):

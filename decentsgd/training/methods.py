@@ -12,7 +12,7 @@ import torch
 
 from decentsgd import algorithms, graph_manager
 from decentsgd.errors import InputError
-from decentsgd.factories import is_factory, load_factory
+from decentsgd.factories import call_factory, is_factory, load_factory
 from decentsgd.gossip import Gossip
 from decentsgd.training.baselines import BASELINES
 from decentsgd.training.command_line import show
@@ -72,20 +72,12 @@ def build_schedule(options: Options, graph: nx.Graph | None) -> graph_manager.Sc
     name = options.schedule
     if graph is None or name is None or not is_factory(name):
         return name
-    factory = load_factory(name)
+    if options.rotate > 1:
+        raise InputError(f"--rotate has no effect with the schedule factory {name}; leave it out")
+    if options.budget < 1 and "budget" not in inspect.signature(load_factory(name)).parameters:
+        raise InputError(f"--budget has no effect: the schedule factory {name} takes no `budget`")
     facts = {"graph": graph, "size": len(graph), "budget": options.budget, "seed": options.seed}
-    signature = inspect.signature(factory)
-    arguments = {key: value for key, value in facts.items() if key in signature.parameters}
-    for option in ("budget", "rotate"):
-        if option in options.given and option not in arguments:
-            raise InputError(f"--{option} has no effect: the schedule factory {name} takes no `{option}`")
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise InputError(
-            f"cannot call the schedule factory {name}: {error}; it may ask for {', '.join(facts)} by name"
-        ) from None
-    schedule = factory(**arguments)
+    schedule = call_factory(name, facts)
     if not isinstance(schedule, graph_manager.Schedule):
         raise InputError(f"{name} returned {type(schedule).__name__}, not a graph_manager.Schedule")
     return schedule
