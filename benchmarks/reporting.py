@@ -19,7 +19,7 @@ Row = dict[str, Any]
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
-    rule = ["---", *["---:"] * (len(header) - 1)]
+    rule = ["---"] * len(header)
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in [header, rule, *lines])
 
 
