@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import networkx as nx
 import torch
@@ -26,7 +26,7 @@ from decentsgd.transport.channel import Channel
 from decentsgd.transport.membership import Vote
 from decentsgd.world import attach
 
-GraphSource = str | os.PathLike[str] | nx.Graph
+GraphSource: TypeAlias = str | os.PathLike[str] | nx.Graph
 
 _CENSUS_STEPS = 8  # survivors start a vote on who is alive this often, and read it that much later
 _LOSS_PATIENCE_STEPS = 200

@@ -139,7 +139,7 @@ def _pack_bits(codes: np.ndarray, width: int) -> Tensor:
 def _unpack_bits(packed: Tensor, width: int, count: int) -> Tensor:
     if width == 8:
         return packed
-    codes = np.zeros(count, np.uint8 if width < 8 else np.int32)
+    codes: np.ndarray = np.zeros(count, np.uint8 if width < 8 else np.int32)
     for plane in packed.numpy().reshape(width, -1)[::-1]:
         codes += codes
         codes += np.unpackbits(plane, count=count)

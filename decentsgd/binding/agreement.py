@@ -49,8 +49,8 @@ def require_same(channel: Channel, facts: Mapping[str, list[str]], what: str) ->
 
 def describe_model(model: nn.Module) -> dict[str, list[str]]:
     slots = lay_out(model)
-    others = [(name, tensor) for name, tensor in model.named_parameters() if not tensor.requires_grad]
-    others += model.named_buffers()
+    frozen = [(name, tensor) for name, tensor in model.named_parameters() if not tensor.requires_grad]
+    others = [*frozen, *model.named_buffers()]
     return {
         "model": [str(slot) for slot in slots],
         "model's frozen parameters or buffers": [f"{name} {t.dtype} {list(t.shape)}" for name, t in others],

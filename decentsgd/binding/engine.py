@@ -55,7 +55,7 @@ class Engine:
             tensors = dict(self._model.named_parameters())
             for slot in {(slot.buffer, slot.offset): slot for slot in self.flat.slots}.values():
                 if slot.name in tensors and tensors[slot.name].shape == slot.shape:
-                    tensors[slot.name] += slot.view(correction).to(tensors[slot.name])
+                    tensors[slot.name].add_(slot.view(correction).to(tensors[slot.name]))
         self.close()
         what = "to cast, freeze or unfreeze the same parameters before the same step"
         require_same(self._channel, together(self._channel, lambda: describe_model(self._model), what), what)

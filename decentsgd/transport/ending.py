@@ -59,7 +59,7 @@ def install(comm: Any) -> None:
     comm_rank = comm.rank
     sys.excepthook = on_exception
     sys.exit = builtins.exit = builtins.quit = exit  # type: ignore[assignment]
-    atexit.register(lambda: os.getpid() == pid and _at_exit())  # forked data loaders are no ranks
+    atexit.register(_at_exit, pid)
 
 
 def leave_together() -> None:
@@ -68,8 +68,8 @@ def leave_together() -> None:
         _end_job(1)
 
 
-def _at_exit() -> None:
-    if load_mpi().Is_finalized():
+def _at_exit(pid: int) -> None:
+    if os.getpid() != pid or load_mpi().Is_finalized():  # a forked data loader is no rank
         return
     if not _exit_code:
         leave_together()
