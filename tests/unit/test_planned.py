@@ -32,7 +32,7 @@ def advantage(graph, budget):
     [
         ("fixed", "graph0", 8, 0.3, 100, 1e-6),
         ("one-peer", "complete", 6, 0.75, 160, 1e-6),
-        ("planned", "graph0", 8, 0.1, 120, 1e-6),
+        ("planned", "graph0", 8, 0.1, 240, 1e-6),
         ("planned", "star", 17, 0.5, 120, 1e-6),
         ("matcha", "graph0", 8, 0.5, 10_000, 0.04),
         ("matcha", "star", 6, 0.3, 10_000, 0.04),
