@@ -2,11 +2,13 @@
 
     python benchmarks/pipeline.py
 
-Every process has one thread. The contenders take turns, step by step, so that a slow spell hits all alike,
-and each one's gradients are checked against the unsplit model's.
+Every rank computes on one core of its own. The contenders take turns, step by step and in shuffled order, so
+that a slow spell hits all alike, and each one's gradients are checked against the unsplit model's.
 """
 
 import argparse
+import os
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -71,8 +73,12 @@ def contenders(job: harness.Job, options: argparse.Namespace) -> dict[str, Conte
 def measure(job: harness.Job, options: argparse.Namespace) -> Iterator[Row]:
     field = contenders(job, options)
     seconds: dict[str, list[float]] = {label: [] for label in field}
-    for _ in range(options.warm_up + options.steps):
-        for label, (module, backward) in field.items():
+    if hasattr(os, "sched_setaffinity"):
+        # Otherwise a rank that wakes from a wait can land on the other's core. gloo's threads stay free.
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[job.rank * len(cores) // STAGES]})
+    for step in range(options.warm_up + options.steps):
+        for label, (module, backward) in random.Random(step).sample(list(field.items()), len(field)):
             module.zero_grad()
             job.barrier()
             start = time.perf_counter()

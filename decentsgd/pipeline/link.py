@@ -114,7 +114,8 @@ class Link:
         pieces = header[:_HEADER_BYTES].ljust(_HEADER_BYTES), header[_HEADER_BYTES:]
         parts = [torch.frombuffer(bytearray(piece), dtype=torch.uint8) for piece in pieces if piece]
         parts = [part.to(self._header_device) for part in parts] + buffers
-        return [dist.isend(part, group=group, group_dst=stage) for part in parts if part.numel()]
+        # Not dist.isend: torch 2.6 looks the group up in a table that destroy_process_group() clears.
+        return [group.send([_real(part)], stage, 0) for part in parts if part.numel()]
 
     def _receive_bytes(self, count: int, stage: int) -> bytes:
         buffer = torch.empty(count, dtype=torch.uint8, device=self._header_device)
@@ -123,7 +124,7 @@ class Link:
 
     def _fill(self, parts: list[torch.Tensor], stage: int) -> None:
         group = self._group_for(stage)
-        works = [dist.irecv(part, group=group, group_src=stage) for part in parts if part.numel()]
+        works = [group.recv([_real(part)], stage, 0) for part in parts if part.numel()]
         self._wait(works, stage, "send to")
 
     def _wait(self, works: list[Any], stage: int, verb: str) -> None:
@@ -142,6 +143,11 @@ class Link:
                     f"{self._job_ranks[stage]}; all stages must make the same calls, and a stage that is "
                     "merely slow needs a longer timeout"
                 ) from error
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    """NCCL has no complex types."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def _as_it_lies(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:

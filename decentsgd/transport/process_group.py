@@ -32,7 +32,8 @@ def open_group(
     """Start a group on the ranks of `comm`, numbered as there. All of them call it.
 
     `device` is where the group's tensors live. In torch's calls, `src` and `dst` are ranks of COMM_WORLD
-    and `group_src` and `group_dst` are ranks of `comm`.
+    and `group_src` and `group_dst` are ranks of `comm`. `destroy_process_group()` makes torch forget this
+    numbering; the group's own methods, and DDP, go on working.
     """
     device = torch.device(device)
     channel = Channel(comm, timeout=timeout)
@@ -112,6 +113,7 @@ def _socket_group(channel: Channel, backend: str, one_host: bool) -> dist.Proces
 def _open_store(channel: Channel, backend: str, one_host: bool) -> dist.Store:
     """Serve a store on a free port of the first rank, and connect the others to it."""
     settings: dict[str, Any] = {"timeout": timedelta(seconds=channel.timeout), "wait_for_workers": False}
+    settings["use_libuv"] = False  # in torch 2.6 the libuv server cannot take over a socket
     servers = []
 
     def serve() -> tuple[str, int]:

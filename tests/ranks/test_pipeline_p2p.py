@@ -2,6 +2,7 @@ from collections import namedtuple
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from decentsgd import pipeline as p2p
 from decentsgd.errors import InputError, PeerTimeout
@@ -101,6 +102,16 @@ def test_a_timeout_names_the_stage_and_its_rank(comm, backend):
                 p2p.recv_backward(link)
         comm.Barrier()
     pair.Free()
+
+
+@pytest.mark.ranks(2)
+def test_a_link_outlives_the_default_group(comm, link):
+    dist.init_process_group(
+        "decentsgd", store=dist.HashStore(), rank=comm.rank, world_size=2, pg_options=comm
+    )
+    dist.destroy_process_group()
+    p2p.send_forward(marked(3), link)
+    expect(p2p.recv_forward(link), 3, link.is_first)
 
 
 @pytest.mark.ranks(2)

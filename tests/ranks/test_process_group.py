@@ -15,8 +15,8 @@ both_backends = pytest.mark.parametrize("backend", ["mpi", "gloo"])
 def pass_round_the_ring(group, comm, value):
     sent, received = torch.full((70_000,), float(value + comm.rank)), torch.empty(70_000)
     works = [
-        dist.isend(sent, group=group, group_dst=(comm.rank + 1) % comm.size),
-        dist.irecv(received, group=group, group_src=(comm.rank - 1) % comm.size),
+        group.send([sent], (comm.rank + 1) % comm.size, 0),
+        group.recv([received], (comm.rank - 1) % comm.size, 0),
     ]
     for work in works:
         work.wait()
@@ -105,7 +105,7 @@ def test_the_registered_backend_can_be_the_default_group(comm):
     dist.init_process_group(
         "decentsgd", store=dist.HashStore(), rank=comm.rank, world_size=3, pg_options=comm
     )
-    pass_round_the_ring(None, comm, 5)
+    pass_round_the_ring(dist.group.WORLD, comm, 5)
     ends = dist.new_group([0, 2])
     if comm.rank != 1:
         total = torch.tensor([comm.rank + 1.0])
