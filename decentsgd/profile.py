@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from decentsgd.errors import InputError
 from decentsgd.training import values
+from decentsgd.training.command_line import _explained
 from decentsgd.training.options import FLAGS, SCHEDULES, flag
 from decentsgd.world import launcher_rank
 
@@ -24,18 +25,6 @@ class _Parser(argparse.ArgumentParser):
     def print_help(self, file: Any = None) -> None:
         if launcher_rank() == 0:
             super().print_help(file)
-
-
-def _explained(read: Callable[[str], Any]) -> Callable[[str], Any]:
-    """argparse shows a reader's own message only when it comes in an ArgumentTypeError."""
-
-    def convert(word: str) -> Any:
-        try:
-            return read(word)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from error
-
-    return convert
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import nn
 
 from decentsgd import data, models
+from decentsgd.data.together import Gather, agreed
 from decentsgd.errors import InputError
 from decentsgd.factories import load_factory
 from decentsgd.graph_manager import build_schedule, load_graph
@@ -26,23 +25,22 @@ from decentsgd.profiling.plan import Plan
 from decentsgd.profiling.step import is_sequential
 from decentsgd.profiling.summary import summary
 from decentsgd.transport.channel import Channel
-from decentsgd.world import World, init, launcher_rank, leave
+from decentsgd.world import World, attach, init, launcher_rank, leave
 
 _WHAT = "while profiling"
 _AUTOCAST = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OPTIMIZERS = {"adam": "torch.optim:Adam", "adamw": "torch.optim:AdamW", "qgm": "decentsgd.optim:QGM"}
 _SWEEP_BYTES = (2**25, 2**28)
 
-Result = TypeVar("Result")
-
 
 def run(options: Namespace) -> int:
     """Profile, plan and report. Bad input is found before anything is measured, where that can be done."""
     try:
-        world = init(device=options.device)
-        with closing(Channel(world.comm, timeout=options.timeout)) as channel:
+        with closing(Channel(attach(), timeout=options.timeout)) as channel:
+            gather = partial(channel.gather, what=_WHAT)
+            world = agreed(partial(init, device=options.device), gather)
             channel.from_first(partial(_check, options, world.size), _WHAT)
-            plan = _profile(options, world, channel)
+            plan = _profile(options, world, gather)
             channel.from_first(partial(_report, options, plan), _WHAT)
     except InputError as error:
         if launcher_rank() == 0:
@@ -73,16 +71,17 @@ def _check_writable(path: Path) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}; choose another path") from error
 
 
-def _profile(options: Namespace, world: World, channel: Channel) -> Plan:
-    x, y, classes = _batch(options, channel)
-    model = _on_all(partial(_model, options, tuple(x.shape[1:]), classes), channel).to(world.device)
+def _profile(options: Namespace, world: World, gather: Gather) -> Plan:
+    x, y, classes = _batch(options, gather)
+    model = agreed(partial(_model, options, tuple(x.shape[1:]), classes), gather).to(world.device)
     if world.rank == 0:
-        print(f"profiling {options.model} on batches of shape {list(x.shape)}", flush=True)
+        source = "random images (no data is read)" if data.describe(options.dataset) else options.dataset
+        print(f"profiling {options.model} on {source}, in batches of shape {list(x.shape)}", flush=True)
     factory, autocast = _OPTIMIZERS.get(options.optimizer), _AUTOCAST[options.amp]
     optimizer = partial(load_factory(factory), lr=1e-3) if factory else None
     # All ranks compute at once, as they do in training, so ranks on one host compete for it here too.
-    layers = _on_all(partial(profile_layers, model, x, y, optimizer=optimizer, autocast=autocast), channel)
-    largest = max(channel.gather(max(layer.parameter_bytes for layer in layers.layers), _WHAT).values())
+    layers = agreed(partial(profile_layers, model, x, y, optimizer=optimizer, autocast=autocast), gather)
+    largest = max(gather(max(layer.parameter_bytes for layer in layers.layers)).values())
     max_bytes = min(max(2 ** largest.bit_length(), _SWEEP_BYTES[0]), _SWEEP_BYTES[1])
     network = profile_network(world.comm, device=world.device, max_bytes=max_bytes, timeout=options.timeout)
     return partition(
@@ -96,13 +95,13 @@ def _profile(options: Namespace, world: World, channel: Channel) -> Plan:
     )
 
 
-def _batch(options: Namespace, channel: Channel) -> tuple[torch.Tensor, torch.Tensor, int]:
+def _batch(options: Namespace, gather: Gather) -> tuple[torch.Tensor, torch.Tensor, int]:
     """Random images where the data set's shape is known, so that nothing is downloaded."""
     if described := data.describe(options.dataset):
         shape, classes = described
         x, y = torch.randn(options.batch_size, *shape), torch.randint(classes, (options.batch_size,))
     else:
-        loaded = data.load(options.dataset, options.data_root, gather=partial(channel.gather, what=_WHAT))
+        loaded = data.load(options.dataset, options.data_root, gather=gather)
         indices = torch.arange(options.batch_size).numpy() % len(loaded.train)
         (x, y), classes = next(iter(loaded.train.batches([indices]))), loaded.classes
     if options.classes and options.classes < classes:
@@ -119,18 +118,6 @@ def _model(options: Namespace, shape: tuple[int, ...], classes: int) -> nn.Modul
     if options.stages and options.stages > len(model._modules):
         raise InputError(f"{options.model} has {len(model._modules)} layers; give at most that many --stages")
     return model.train()
-
-
-def _on_all(work: Callable[[], Result], channel: Channel) -> Result:
-    """Do `work` on every rank. Bad input on any of them is raised on all."""
-    problem = None
-    try:
-        result = work()
-    except InputError as error:
-        problem = str(error)
-    for problem_somewhere in filter(None, channel.gather(problem, _WHAT).values()):
-        raise InputError(problem_somewhere)
-    return result
 
 
 def _report(options: Namespace, plan: Plan) -> None:
