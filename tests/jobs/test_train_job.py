@@ -55,7 +55,7 @@ def test_signals_and_kills_lose_nothing(tmp_path):
     assert train(2, out, *flags, fault="1:22:SIGKILL").returncode not in (0, 2, 75)
     assert len(toys.metrics(out)) == 1
     job = train(2, out, *flags)
-    assert job.returncode == 0 and "resuming after step 28" in job.stdout
+    assert job.returncode == 0 and "resuming after step 24" in job.stdout
     toys.assert_same_run(out, tmp_path / "straight")
 
 
