@@ -1,7 +1,11 @@
 """The exceptions that a caller may want to tell apart."""
 
 
-class InputError(ValueError):
+class Explained(Exception):
+    """An error whose message says everything, so that other ranks can raise it in turn. Private."""
+
+
+class InputError(Explained, ValueError):
     """An argument, file or launch that cannot work. Commands print the message and exit with 2."""
 
 

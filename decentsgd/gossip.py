@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from decentsgd import averaging
 from decentsgd.algorithms import Algorithm
 from decentsgd.binding import saving
-from decentsgd.binding.agreement import describe_model, require_same, together
+from decentsgd.binding.agreement import describe_model, require_same
 from decentsgd.binding.engine import Engine
 from decentsgd.binding.overlap import require_threads
 from decentsgd.binding.route import Route
@@ -83,7 +83,7 @@ class Gossip:
 
         self._model = model
         self._channel = channel = Channel(attach(comm), timeout=timeout, survive=survive)
-        self._settings, facts = together(channel, check, "at start-up")
+        self._settings, facts = channel.together(check, "at start-up")
         require_same(channel, facts, "at start-up")
         self._route = Route(channel, graph, schedule, budget, self._settings.seed)
         with _plain_tensors():

@@ -1,33 +1,14 @@
 """Checks that all ranks were given the same thing. Where they were not, all raise the same error."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import zip_longest
-from typing import TypeVar
 
 from torch import nn
 
 from decentsgd.errors import InputError
 from decentsgd.transport.channel import Channel
 from decentsgd.transport.flat import lay_out
-
-T = TypeVar("T")
-
-
-def together(channel: Channel, function: Callable[[], T], what: str) -> T:
-    """Call `function` on every rank. If any rank is refused, all are."""
-    try:
-        result, refusal = function(), None
-    except InputError as error:
-        refusal = error
-    refusals = channel.gather(refusal and str(refusal), what)
-    for rank, message in refusals.items():
-        if message:
-            everywhere = len(set(refusals.values())) == 1
-            raise InputError(
-                message if everywhere else f"rank {channel.job_ranks[rank]}: {message}"
-            ) from refusal
-    return result
 
 
 def require_same(channel: Channel, facts: Mapping[str, list[str]], what: str) -> None:

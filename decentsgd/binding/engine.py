@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from decentsgd.algorithms import Algorithm, Mix, Neighbours
-from decentsgd.binding.agreement import describe_model, require_same, together
+from decentsgd.binding.agreement import describe_model, require_same
 from decentsgd.binding.overlap import Overlap
 from decentsgd.binding.route import Links
 from decentsgd.binding.settings import Settings
@@ -58,7 +58,7 @@ class Engine:
                     tensors[slot.name].add_(slot.view(correction).to(tensors[slot.name]))
         self.close()
         what = "to cast, freeze or unfreeze the same parameters before the same step"
-        require_same(self._channel, together(self._channel, lambda: describe_model(self._model), what), what)
+        require_same(self._channel, self._channel.together(lambda: describe_model(self._model), what), what)
         self._lay_out()
         rule, self.states = self._settings.rule, []
         for x in self.flat.parameters:

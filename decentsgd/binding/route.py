@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import networkx as nx
 
-from decentsgd.binding.agreement import digest, require_same, together
+from decentsgd.binding.agreement import digest, require_same
 from decentsgd.errors import Disconnected, InputError
 from decentsgd.graph_manager import Round, Schedule, build_schedule, load_graph, restore_schedule
 from decentsgd.transport.channel import Channel
@@ -43,7 +43,7 @@ class Route:
         self.members = list(range(channel.size))
         self._node = channel.rank
         named = schedule is None or isinstance(schedule, str)
-        graphs = together(channel, lambda: _load(graph, channel.size, seed), _WHAT)
+        graphs = channel.together(lambda: _load(graph, channel.size, seed), _WHAT)
         facts = {
             "graph": [f"{g.name or 'one'} with {g.size()} edges ({_fingerprint(g)})" for g in graphs],
             "budget": [str(budget if not isinstance(budget, int) else float(budget))],
@@ -53,7 +53,7 @@ class Route:
         if named:
             self.schedule = self._solve(graphs, schedule, budget, seed)
         else:
-            self.schedule = together(channel, lambda: self._checked(schedule, graphs, budget), _WHAT)
+            self.schedule = channel.together(lambda: self._checked(schedule, graphs, budget), _WHAT)
             self._align()
         self.identity = _identity(self.schedule)
 

@@ -2,29 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 from decentsgd.errors import InputError
 from decentsgd.pipeline.layers import Weight
-from decentsgd.transport.channel import Channel
-
-T = TypeVar("T")
-
-
-def collect(channel: Channel, function: Callable[[], T], what: str) -> list[T]:
-    """Every rank's `function()`. If it raises InputError on any rank, all raise the first such error."""
-    mine: T | InputError
-    try:
-        mine = function()
-    except InputError as error:
-        mine = error
-    results: list[Any] = list(channel.gather(mine, what).values())
-    for result in results:
-        if isinstance(result, InputError):
-            raise result
-    return results
 
 
 def require_same_options(options: list[dict[str, Any]]) -> None:

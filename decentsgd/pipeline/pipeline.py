@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from decentsgd.errors import InputError
-from decentsgd.pipeline.agreement import collect, require_same_options, require_same_weights
+from decentsgd.pipeline.agreement import require_same_options, require_same_weights
 from decentsgd.pipeline.layers import Layer, build_stage, choose_balance, name_layers, survey
 from decentsgd.pipeline.link import Link
 from decentsgd.pipeline.runner import BatchRunner, LossFunction, Objective
@@ -70,7 +70,7 @@ class Pipeline:
                 factories = not all(isinstance(layer, nn.Module) for layer in layers.values())
                 return options, weights, int(torch.randint(2**62, (), device="cpu")) if factories else 0
 
-            options, surveys, seeds = map(list, zip(*collect(everyone, describe, what), strict=True))
+            options, surveys, seeds = map(list, zip(*everyone.collect(describe, what).values(), strict=True))
             require_same_weights(surveys)
             require_same_options(options)
             self.balance: list[int] = options[0]["balance"]
@@ -87,7 +87,7 @@ class Pipeline:
                 self.module = build_stage(name_layers(model), mine, seeds[0], self.device)
                 self.module.training = getattr(model, "training", True)
 
-            collect(everyone, build, what)
+            everyone.together(build, what)
             self.stage_comm = comm.Split(self.replica_index, self.stage)
             resources.callback(self.stage_comm.Free)
             self.replicas = comm.Split(self.stage, self.replica_index)
@@ -207,7 +207,9 @@ class Pipeline:
         if self._closed:
             raise InputError(f"{method} was called after close(); build a new Pipeline")
         what = f"at the start of {method}"
-        methods, results = zip(*collect(self._channel, lambda: (method, describe()), what), strict=True)
+        methods, results = zip(
+            *self._channel.collect(lambda: (method, describe()), what).values(), strict=True
+        )
         if len(set(methods)) > 1:
             raise InputError(f"the stages called {', '.join(methods)}; all must make the same calls in order")
         return list(results)

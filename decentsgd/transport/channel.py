@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from decentsgd.errors import InputError
+from decentsgd.errors import Explained, InputError
 from decentsgd.transport.membership import Membership, Vote
 from decentsgd.transport.messages import Messages, Transfer
 from decentsgd.transport.mpi import cuda_aware, fault_tolerant, load_mpi, switch
@@ -72,6 +72,28 @@ class Channel(Messages):
 
     def barrier(self, what: str, timeout: float | None = None) -> None:
         self.gather(None, what, timeout)
+
+    def collect(self, function: Callable[[], T], what: str, timeout: float | None = None) -> dict[int, T]:
+        """Every live rank's `function()`. If it raises an Explained error on any rank, all raise one."""
+        mine: Any
+        try:
+            mine = function()
+        except Explained as error:
+            mine = error
+        results = self.gather(mine, what, timeout)
+        failed = [rank for rank, result in results.items() if isinstance(result, Explained)]
+        if len(failed) == len(results):
+            raise mine
+        if failed:
+            first = results[failed[0]]
+            raise type(first)(f"on rank {self.job_ranks[failed[0]]}: {first}")
+        return results
+
+    def together(self, function: Callable[[], T], what: str, timeout: float | None = None) -> T:
+        """As `collect`, but each rank keeps its own result, which need not be picklable."""
+        kept: list[T] = []
+        self.collect(lambda: kept.append(function()), what, timeout)
+        return kept[0]
 
     def from_first(self, function: Callable[[], T], what: str, timeout: float | None = None) -> T:
         """Call `function` on the first live rank; return its result, or raise its error, on all ranks."""
