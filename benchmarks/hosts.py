@@ -154,8 +154,6 @@ class Hosts:
             *("-np", str(self.count * ranks_per_host), "--host", slots),
             *("--prtemca", "plm_ssh_agent", str(self._folder / "agent")),
             *("--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", INTERFACE),
-            # Each daemon believes it has the machine to itself, so waiting ranks would spin.
-            *("--mca", "mpi_yield_when_idle", "1"),
             *(word for name, value in variables.items() for word in ("-x", f"{name}={value}")),
             sys.executable,
             *map(str, arguments),

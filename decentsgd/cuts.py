@@ -20,26 +20,18 @@ def best_cuts(
     """
     layers = len(costs)
     if not 1 <= stages <= layers:
-        raise InputError(
-            f"cannot cut {layers} layers into {stages} stages; use between 1 and {layers}"
-        )
+        raise InputError(f"cannot cut {layers} layers into {stages} stages; use between 1 and {layers}")
     transfers = [0.0] * layers if boundary_costs is None else list(boundary_costs)
     if len(transfers) not in (layers - 1, layers):
         raise InputError(
             f"{layers} layers have {layers - 1} boundaries, but {len(transfers)} costs were given"
         )
     if not all(0 <= cost < np.inf for cost in (*costs, *transfers)):
-        raise InputError(
-            "the costs of layers and boundaries must be finite and not negative"
-        )
+        raise InputError("the costs of layers and boundaries must be finite and not negative")
 
     # run[i, j] is the cost of a stage holding layers i..j-1.
     prefix = np.cumsum([0.0, *costs])
-    run = (
-        prefix[None, :]
-        - prefix[:, None]
-        + np.array([0.0, *transfers[: layers - 1], 0.0])
-    )
+    run = prefix[None, :] - prefix[:, None] + np.array([0.0, *transfers[: layers - 1], 0.0])
     run[np.tril_indices(layers + 1)] = np.inf
 
     dearest, _ = _cheapest_path(run, stages, np.maximum)
@@ -47,9 +39,7 @@ def best_cuts(
     return counts
 
 
-def _cheapest_path(
-    run: np.ndarray, stages: int, combine: np.ufunc
-) -> tuple[float, list[int]]:
+def _cheapest_path(run: np.ndarray, stages: int, combine: np.ufunc) -> tuple[float, list[int]]:
     """Cover all layers with `stages` runs so that `combine` over their costs is least."""
     best = run[0]
     starts = []

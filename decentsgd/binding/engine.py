@@ -1,6 +1,6 @@
 """Runs an update rule on a model's flat buffers, at once or in the background."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -91,13 +91,15 @@ class Engine:
 
     def _correct(
         self, snapshots: list[Tensor], rounds: Sequence[Links], step: int, loss: float | None
-    ) -> None:
-        """Replace each snapshot s by what the rule makes of s, minus s."""
+    ) -> Iterator[int]:
+        """Replace each snapshot s by what the rule makes of s, minus s. Yields the lengths that are done."""
         if type(self._settings.rule) is Mix and len(rounds) == 1:  # the usual case needs no second copy
             for s in snapshots:
-                self.mixer.mix_(s, rounds[0].targets, rounds[0].weights, f"in step {step}", change=True)
+                yield from self.mixer.stream(
+                    s, rounds[0].targets, rounds[0].weights, f"in step {step}", change=True
+                )
             return
         self._work = self._work or [torch.empty_like(s) for s in snapshots]
         self._update([x.copy_(s) for x, s in zip(self._work, snapshots, strict=True)], rounds, step, loss)
         for x, s in zip(self._work, snapshots, strict=True):
-            torch.sub(x, s, out=s)
+            yield len(torch.sub(x, s, out=s))

@@ -9,7 +9,7 @@ product. So results do not depend on the piece size or on where the ranks run.
 """
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -110,24 +110,28 @@ class Mixer:
         self._meet(partner, what)
         self.bytes_sent += x.nbytes
 
-    def mix_(
-        self, x: Tensor, targets: Sequence[int], weights: Mapping[int, float], what: str, change: bool = False
-    ) -> None:
-        """Send x to the targets and mix in the sources that `weights` names. A dead source is left out.
+    def mix_(self, x: Tensor, targets: Sequence[int], weights: Mapping[int, float], what: str) -> None:
+        """Send x to the targets and mix in the sources that `weights` names. A dead source is left out."""
+        if targets or weights:
+            for _ in self.stream(x, targets, weights, what, change=False):
+                pass
+
+    def stream(
+        self, x: Tensor, targets: Sequence[int], weights: Mapping[int, float], what: str, change: bool
+    ) -> Iterator[int]:
+        """`mix_`, yielding the length of each piece as it is done.
 
         With `change`, x is set to what would have been added to it.
         """
-        if not targets and not weights and not change:
-            return
         narrow = self._wire_dtype is not None and self._wire_dtype.itemsize < x.element_size()
         wire = self._wire_dtype if narrow and self._wire_dtype else x.dtype
         window: deque[_Piece] = deque()
         for index, part in enumerate(x.split(self._slot_bytes // wire.itemsize)):
             if len(window) == self._slots:
-                self._finish(window.popleft(), weights, what, change)
+                yield self._finish(window.popleft(), weights, what, change)
             window.append(self._start(part, index % self._slots, wire, targets, weights))
         for piece in window:
-            self._finish(piece, weights, what, change)
+            yield self._finish(piece, weights, what, change)
         self.bytes_sent += len(targets) * len(x) * wire.itemsize
 
     def _start(
@@ -148,13 +152,14 @@ class Mixer:
         sends += [channel.irecv(self._token, peer, _READ) for peer in targets if peer in self._outboxes]
         return _Piece(x, sent, heard, receives, sends)
 
-    def _finish(self, piece: _Piece, weights: Mapping[int, float], what: str, change: bool) -> None:
+    def _finish(self, piece: _Piece, weights: Mapping[int, float], what: str, change: bool) -> int:
         channel = self._channel
         channel.wait(piece.receives, what)
         live = {transfer.peer: weights[transfer.peer] for transfer in piece.receives if not transfer.lost}
         self._combine(piece, live, change)
         replies = [channel.isend(self._token, peer, _READ) for peer in piece.heard if peer in self._outboxes]
         channel.wait(piece.sends + replies, what)
+        return len(piece.x)
 
     def _combine(self, piece: _Piece, weights: Mapping[int, float], change: bool) -> None:
         x = piece.x

@@ -81,7 +81,8 @@ def wait_until(
     """Poll `done`. `awaited` gives the job ranks that are known to hold it up; `what` reads "in step 3"."""
     start = time.monotonic()
     next_call = 1.0
-    while not done():
+    background = threading.current_thread() is not threading.main_thread()
+    while not (done() or done() or done()):  # a call into MPI may handle only one fragment of a message
         waited = time.monotonic() - start
         if waited > timeout:
             raise PeerTimeout(_timeout_message(timeout, what, awaited()))
@@ -91,10 +92,17 @@ def wait_until(
             if waited > next_call:
                 roll_call.call(awaited())
                 next_call = waited + min(waited, 5.0)
-        if waited < 200e-6:
-            os.sched_yield()
-        else:  # a spinning wait would take the core that training needs
-            time.sleep(min(waited / 16, 1e-3 if waited < 1 else 3e-3))
+        _pause(waited, background)
+
+
+def _pause(waited: float, background: bool) -> None:
+    """Sleep longer as a wait drags on: spinning would take the core that training needs."""
+    if background:  # beside compute, a yield loses the core for a whole time slice, and each poll costs
+        time.sleep(min(max(waited / 2, 1e-4), max(waited / 16, 5e-4), 3e-3))
+    elif waited < 2e-4:
+        os.sched_yield()
+    else:
+        time.sleep(min(waited / 16, 5e-4 if waited < 0.05 else 1e-3 if waited < 1 else 3e-3))
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
