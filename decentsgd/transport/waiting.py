@@ -1,4 +1,4 @@
-"""Waiting without spinning or hanging, and finding out whom one is really waiting for.
+"""Waiting without wasting cores or hanging, and finding out whom one is really waiting for.
 
 A rank that waits for long answers roll calls. So when a wait times out, the ranks that do not answer are
 the cause, however long the chain of waiting neighbours that leads to them.
@@ -14,6 +14,7 @@ from decentsgd.errors import PeerTimeout
 from decentsgd.transport.mpi import is_death, load_mpi, ranks_in
 
 _CALL, _WAITING, _EXITED = range(3)  # tags of empty messages
+_SPIN_S = 0.03  # waking from sleep is slow, so a wait begins by polling, while no one else needs the core
 _LONG_S = 0.1  # from here on a wait answers roll calls
 _ANSWER_S = 1.0  # the time that ranks get to answer
 
@@ -81,6 +82,7 @@ def wait_until(
     """Poll `done`. `awaited` gives the job ranks that are known to hold it up; `what` reads "in step 3"."""
     start = time.monotonic()
     next_call = 1.0
+    core_is_free = True
     background = threading.current_thread() is not threading.main_thread()
     while not (done() or done() or done()):  # a call into MPI may handle only one fragment of a message
         waited = time.monotonic() - start
@@ -92,17 +94,19 @@ def wait_until(
             if waited > next_call:
                 roll_call.call(awaited())
                 next_call = waited + min(waited, 5.0)
-        _pause(waited, background)
+        if background:  # beside compute, a yield loses the core for a whole time slice, and each poll costs
+            time.sleep(min(max(waited / 2, 1e-4), max(waited / 16, 5e-4), 3e-3))
+        elif core_is_free and waited < _SPIN_S:
+            core_is_free = _yield_core()
+        else:
+            time.sleep(min(max(waited / 8, 1e-4), 1e-3 if waited < 1 else 3e-3))
 
 
-def _pause(waited: float, background: bool) -> None:
-    """Sleep longer as a wait drags on: spinning would take the core that training needs."""
-    if background:  # beside compute, a yield loses the core for a whole time slice, and each poll costs
-        time.sleep(min(max(waited / 2, 1e-4), max(waited / 16, 5e-4), 3e-3))
-    elif waited < 2e-4:
-        os.sched_yield()
-    else:
-        time.sleep(min(waited / 16, 5e-4 if waited < 0.05 else 1e-3 if waited < 1 else 3e-3))
+def _yield_core() -> bool:
+    """Offer the core to others, and return whether nobody wanted it."""
+    before = time.monotonic()
+    os.sched_yield()
+    return time.monotonic() - before < 5e-5
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
