@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from decentsgd.errors import InputError
 from decentsgd.training import values
-from decentsgd.training.command_line import _explained
+from decentsgd.training.command_line import explained
 from decentsgd.training.options import FLAGS, SCHEDULES, flag
 from decentsgd.world import launcher_rank
 
@@ -36,7 +36,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     def add(name: str, default: Any, *, type: Callable[[str], Any], help: str, **more: Any) -> None:
         shown = help if default is None else f"{help} (default: {default})"
-        parser.add_argument(flag(name), default=default, type=_explained(type), help=shown, **more)
+        parser.add_argument(flag(name), default=default, type=explained(type), help=shown, **more)
 
     for field in FLAGS:
         if field.name in _AS_IN_TRAIN:

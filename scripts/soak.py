@@ -39,9 +39,7 @@ def main(steps: int) -> None:
     growth = world.comm.allgather([now - then for now, then in zip(usage(), early, strict=True)])
     memory, files = (max(column) for column in zip(*growth, strict=True))
     if world.rank == 0:
-        print(
-            f"from step {steps // 5} to {steps}, a rank grew by at most {memory // 1024} KiB and {files} files"
-        )
+        print(f"steps {steps // 5} to {steps}: a rank grew by at most {memory // 1024} KiB and {files} files")
     if memory > ALLOWED_BYTES or files > 0:
         raise SystemExit(1)
 

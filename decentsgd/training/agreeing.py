@@ -1,41 +1,19 @@
-"""Keeping the ranks of one mind: about errors, and about the step at which to stop."""
+"""Keeping the ranks of one mind: about who speaks, and about the step at which to stop."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
-from decentsgd.errors import InputError
-from decentsgd.training.exits import Failure
 from decentsgd.training.options import Options
 
 if TYPE_CHECKING:
     from decentsgd.transport.channel import Channel
     from decentsgd.transport.membership import Vote
 
-Result = TypeVar("Result")
-
 
 def is_first(channel: Channel) -> bool:
     """Whether this rank is the one that prints and writes. Rank 0 may be dead."""
     return channel.rank == channel.members[0]
-
-
-def together(
-    channel: Channel, function: Callable[[], Result], what: str, timeout: float | None = None
-) -> Result:
-    """Call `function` on every rank. An InputError or a Failure on any of them is raised on all."""
-    problem: Exception | None = None
-    try:
-        result = function()
-    except (InputError, Failure) as error:
-        problem = error
-    problems = channel.gather(problem, what, timeout)
-    for rank, found in sorted(problems.items()):
-        if found is not None:
-            everywhere = all(other is not None for other in problems.values())
-            raise found if everywhere else type(found)(f"on rank {rank}: {found}")
-    return result
 
 
 class StopVote:

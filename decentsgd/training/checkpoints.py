@@ -20,7 +20,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from decentsgd.errors import InputError
-from decentsgd.training.agreeing import together
 from decentsgd.training.exits import Failure
 from decentsgd.training.files import sync_folder, write_tensors, write_text
 
@@ -88,7 +87,7 @@ class Checkpoints:
             sync_folder(self._root)
 
         try:
-            files = dict(channel.gather(together(channel, write_own, what), what).values())
+            files = dict(channel.collect(write_own, what).values())
             channel.from_first(write_manifest, what)
         except Failure as error:
             shutil.rmtree(folder, ignore_errors=True)
@@ -107,7 +106,7 @@ class Checkpoints:
         for folder in channel.from_first(self._completed, what):
             try:
                 manifest = channel.from_first(partial(_read_manifest, folder), what)
-                together(channel, partial(_verify, folder, manifest, channel), what, timeout)
+                channel.together(partial(_verify, folder, manifest, channel), what, timeout)
             except Damaged as error:
                 damage.append(str(error))
             else:

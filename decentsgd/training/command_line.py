@@ -35,7 +35,7 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(message.removeprefix("argument "))
 
 
-def _explained(read: Callable[[str], Any]) -> Callable[[str], Any]:
+def explained(read: Callable[[str], Any]) -> Callable[[str], Any]:
     """argparse replaces the text of a ValueError with its own, and keeps that of an ArgumentTypeError."""
 
     def wrapper(word: str) -> Any:
@@ -61,7 +61,7 @@ def _parser() -> tuple[_Parser, list[str]]:
 
     def add(group: argparse._ArgumentGroup, names: Sequence[str], settings: dict[str, Any]) -> None:
         if "type" in settings:
-            settings = {**settings, "type": _explained(settings["type"])}
+            settings = {**settings, "type": explained(settings["type"])}
         group.add_argument(*names, **settings)
         known.extend(names)
 

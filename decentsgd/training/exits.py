@@ -2,10 +2,12 @@
 
 import sys
 
+from decentsgd.errors import Explained
+
 DONE, FAILED, BAD_INPUT, STOPPED = 0, 1, 2, 75
 
 
-class Failure(Exception):
+class Failure(Explained):
     """The run cannot go on, for a reason that the message states in full."""
 
 

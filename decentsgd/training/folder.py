@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 
 import decentsgd
 from decentsgd.errors import InputError
-from decentsgd.training.agreeing import together
 from decentsgd.training.files import write_text
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ class RunFolder:
         self._on_board = 0
         try:
             self.path = channel.from_first(lambda: self._claim(out, resume), "while opening the run folder")
-            together(channel, lambda: self._take_lock(fcntl.LOCK_SH), "while locking the run folder")
+            channel.together(lambda: self._take_lock(fcntl.LOCK_SH), "while locking the run folder")
         except InputError:
             self.close()
             raise

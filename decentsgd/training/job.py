@@ -16,7 +16,6 @@ from decentsgd import data as datasets
 from decentsgd import models
 from decentsgd.errors import InputError
 from decentsgd.training import methods, resuming, summaries, tuning
-from decentsgd.training.agreeing import together
 from decentsgd.training.batches import Dealer, seed_generators
 from decentsgd.training.checkpoints import Checkpoints, Manifest
 from decentsgd.training.command_line import Request
@@ -36,7 +35,7 @@ Result = TypeVar("Result")
 START_UP_TIMEOUT_S = 3600.0
 
 
-def run_job(request: Request, comm: Any, graph: nx.Graph | None) -> int:
+def run_job(request: Request, comm: Any, graph: nx.Graph | None, started: Callable[[], None]) -> int:
     options = request.options
     try:
         channel = Channel(comm, timeout=options.timeout, survive=options.survive)
@@ -55,6 +54,7 @@ def run_job(request: Request, comm: Any, graph: nx.Graph | None) -> int:
             console.error(str(error))
             code = BAD_INPUT
         else:
+            started()
             code = _see_through(training)
     channel.barrier("at the end")
     opened.close()
@@ -103,7 +103,7 @@ class _Assembly:
         self.patience = max(self.options.timeout, START_UP_TIMEOUT_S)
 
     def _everywhere(self, function: Callable[[], Result]) -> Result:
-        return together(self.channel, function, "at start-up", self.patience)
+        return self.channel.together(function, "at start-up", self.patience)
 
     def _once(self, function: Callable[[], Result]) -> Result:
         return self.channel.from_first(function, "at start-up", self.patience)

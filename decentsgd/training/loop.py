@@ -13,7 +13,7 @@ from torch import Tensor
 from decentsgd.data import Data
 from decentsgd.errors import Disconnected
 from decentsgd.training import evaluation, resuming, signals, summaries
-from decentsgd.training.agreeing import StopVote, together
+from decentsgd.training.agreeing import StopVote
 from decentsgd.training.batches import Dealer, seed_generators
 from decentsgd.training.checkpoints import Checkpoints
 from decentsgd.training.console import Console
@@ -172,7 +172,7 @@ class Training:
         what = "while writing the logs"
         self.channel.from_first(lambda: self.folder.write_metrics(history, self.options.tensorboard), what)
         if logs is not None and history:
-            together(self.channel, lambda: logs.write(self.channel.rank, self.progress.own_history), what)
+            self.channel.together(lambda: logs.write(self.channel.rank, self.progress.own_history), what)
 
     def export(self) -> None:
         """Write the averaged, unsplit model."""

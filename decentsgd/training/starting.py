@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import gc
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +28,10 @@ def run(argv: Sequence[str], comm: Any = None) -> int:
 
     `comm` is an mpi4py communicator, by default the whole job. The call seeds the global random generators.
     """
-    with signals.listening():
+    with signals.listening(), contextlib.ExitStack() as start_up:
+        if gc.isenabled():  # collecting while torch loads frees nothing, and takes a quarter of the time
+            gc.disable()
+            start_up.callback(gc.enable)
         # Imported here, as is torch below, so that a stop signal during these seconds is already handled.
         from decentsgd.training import command_line
 
@@ -45,7 +50,7 @@ def run(argv: Sequence[str], comm: Any = None) -> int:
 
         from decentsgd.training.job import run_job
 
-        return run_job(request, comm, graph)
+        return run_job(request, comm, graph, started=start_up.close)
 
 
 def _check(argv: list[str], comm: Any) -> tuple[Request, Any, nx.Graph | None]:

@@ -41,7 +41,7 @@ def header(training: Training, name: str, parameters: int) -> str:
     if gossip := training.method.gossip:
         rows["gossip"] = (
             f"graph {options.graph}, schedule {options.schedule}, budget {options.budget:g} "
-            f"({gossip.schedule.matchings_per_step:.3g} matchings a step), rule {options.algorithm}"
+            f"(matchings a step: {gossip.schedule.matchings_per_step:.3g}), rule {options.algorithm}"
         )
         if training.method.uses_loss:
             rows["gossip"] += f", leader step every {options.leader_every}"

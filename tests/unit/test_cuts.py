@@ -26,19 +26,12 @@ def test_no_other_cut_is_better(boundary_scale):
     for _ in range(200):
         layers = rng.randint(1, 9)
         stages = rng.randint(1, layers)
-        costs = [
-            rng.choice([0, 1, rng.random(), 20 * rng.random()]) for _ in range(layers)
-        ]
+        costs = [rng.choice([0, 1, rng.random(), 20 * rng.random()]) for _ in range(layers)]
         boundaries = [boundary_scale * rng.random() for _ in range(layers - 1)]
         counts = best_cuts(costs, stages, boundaries if boundary_scale else None)
         assert len(counts) == stages and sum(counts) == layers and min(counts) >= 1
-        optimum = min(
-            dearest_run(costs, boundaries, other)
-            for other in every_balance(layers, stages)
-        )
-        assert dearest_run(costs, boundaries, counts) == pytest.approx(
-            optimum, abs=1e-12
-        )
+        optimum = min(dearest_run(costs, boundaries, other) for other in every_balance(layers, stages))
+        assert dearest_run(costs, boundaries, counts) == pytest.approx(optimum, abs=1e-12)
 
 
 def test_stages_beside_a_dominant_layer_are_even():
