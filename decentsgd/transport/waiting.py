@@ -95,7 +95,7 @@ def wait_until(
                 roll_call.call(awaited())
                 next_call = waited + min(waited, 5.0)
         if background:  # beside compute, a yield loses the core for a whole time slice, and each poll costs
-            time.sleep(min(max(waited / 2, 1e-4), max(waited / 16, 5e-4), 3e-3))
+            time.sleep(min(max(waited / 2, 1e-4), max(waited / 8, 5e-4), 4e-3))
         elif core_is_free and waited < _SPIN_S:
             core_is_free = _yield_core()
         else:
