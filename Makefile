@@ -1,6 +1,6 @@
 PYTHON ?= python3
-BIN := $(CURDIR)/.venv/bin
-OPEN_MPI := $(CURDIR)/.venv-openmpi/bin
+BIN := .venv/bin
+OPEN_MPI := .venv-openmpi/bin
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 RANK_TESTS := python -m pytest -q --with-mpi -p no:cacheprovider tests/ranks
 
@@ -24,7 +24,7 @@ lint: .venv/installed-dev
 
 bench: .venv-openmpi/installed
 	$(BIN)/pip install --quiet --no-deps 'decent-dp==0.2.3' loguru
-	$(OPEN_MPI)/python benchmarks/speed.py
+	$(OPEN_MPI)/python benchmarks/speed.py $(ARGS)
 
 .venv/installed: setup.cfg setup.py
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

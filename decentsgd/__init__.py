@@ -16,6 +16,6 @@ __all__ = ["Disconnected", "Gossip", "InputError", "PeerTimeout", "World", "__ve
 def __getattr__(name: str) -> Any:
     if name == "Gossip":
         return import_module("decentsgd.gossip").Gossip
-    if name in ("algorithms", "graph_manager", "optim", "pipeline", "profiling"):
+    if name in ("algorithms", "graph_manager", "optim", "pipeline", "profiling", "training"):
         return import_module(f"decentsgd.{name}")
     raise AttributeError(f"module 'decentsgd' has no attribute {name!r}")

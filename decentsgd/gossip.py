@@ -62,7 +62,7 @@ class Gossip:
         budget: float = 1.0,
         algorithm: str | Algorithm = "mix",
         overlap: bool = False,
-        wire_dtype: torch.dtype | str | None = None,
+        wire_dtype: torch.dtype | None = None,
         average_every: int | None = None,
         piece_bytes: int | None = None,
         seed: int = 0,

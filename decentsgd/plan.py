@@ -5,9 +5,11 @@ import json
 import sys
 
 from decentsgd.errors import InputError
-from decentsgd.graph_manager import GRAPHS, SCHEDULES, load_graph
+from decentsgd.graph_manager import load_graph
+from decentsgd.graph_manager.building import SCHEDULES
 from decentsgd.graph_manager.comparison import compare, curves
 from decentsgd.graph_manager.drawing import draw
+from decentsgd.graph_manager.graphs import GRAPHS
 from decentsgd.graph_manager.summary import summary
 from decentsgd.plotting import pyplot, save_figure
 

@@ -49,7 +49,7 @@ def init(comm: Any = None, device: str | torch.device | None = None) -> World:
     comm = attach(comm)
     neighbours = host_ranks(comm)
     local_rank = neighbours.index(comm.rank)
-    cores = comm.allgather(_usable_cores())
+    cores = comm.allgather(usable_cores())
     _share_cores(cores[comm.rank], [cores[rank] for rank in neighbours])
     chosen = _choose_device(_first_device if device is None else device, local_rank)
     _first_device = _first_device or chosen
@@ -92,7 +92,7 @@ def _refuse_wrong_launcher(library: str) -> None:
             )
 
 
-def _usable_cores() -> set[int]:
+def usable_cores() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))

@@ -2,22 +2,15 @@
 
 import dataclasses
 from dataclasses import dataclass
-from numbers import Integral
 
 import torch
 
 from decentsgd import algorithms
 from decentsgd.algorithms import Algorithm
 from decentsgd.errors import InputError
+from decentsgd.graph_manager.graphs import whole_number
 
-_WIRES = {
-    "bf16": torch.bfloat16,
-    "bfloat16": torch.bfloat16,
-    "fp16": torch.float16,
-    "float16": torch.float16,
-    "fp32": torch.float32,
-    "float32": torch.float32,
-}
+_WIRES = (None, torch.bfloat16, torch.float16, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -33,7 +26,7 @@ class Settings:
     def checked(
         algorithm: str | Algorithm,
         overlap: bool,
-        wire_dtype: torch.dtype | str | None,
+        wire_dtype: torch.dtype | None,
         average_every: int | None,
         piece_bytes: int | None,
         seed: int,
@@ -42,12 +35,11 @@ class Settings:
         rule = algorithms.build(algorithm) if isinstance(algorithm, str) else algorithm
         if not isinstance(rule, Algorithm):
             raise InputError(f"algorithm must be a name or an instance of algorithms.Algorithm, not {rule!r}")
-        wire = _WIRES.get(wire_dtype, wire_dtype) if isinstance(wire_dtype, str) else wire_dtype
-        if isinstance(wire, str) or not (wire is None or wire in _WIRES.values()):
+        if wire_dtype not in _WIRES:
             raise InputError(
-                f"wire_dtype must be torch.bfloat16, torch.float16 or torch.float32, not {wire!r}"
+                f"wire_dtype must be torch.bfloat16, torch.float16 or torch.float32, not {wire_dtype!r}"
             )
-        for option, used in (("overlap", overlap), ("wire_dtype", wire), ("survive", survive)):
+        for option, used in (("overlap", overlap), ("wire_dtype", wire_dtype), ("survive", survive)):
             if used and option not in rule.supports:
                 raise InputError(
                     f"{type(rule).__name__} cannot be combined with {option}; "
@@ -56,10 +48,10 @@ class Settings:
         return Settings(
             rule,
             bool(overlap),
-            wire,
-            None if average_every is None else _whole("average_every", average_every, 1),
-            None if piece_bytes is None else _whole("piece_bytes", piece_bytes, 16),
-            _whole("seed", seed, 0),
+            wire_dtype,
+            None if average_every is None else whole_number(average_every, "average_every", least=1),
+            None if piece_bytes is None else whole_number(piece_bytes, "piece_bytes", least=16),
+            whole_number(seed, "seed", least=0),
         )
 
     def maths(self) -> dict[str, str]:
@@ -72,9 +64,3 @@ class Settings:
             "average_every": str(self.average_every),
             "seed": str(self.seed),
         }
-
-
-def _whole(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number from {least}, not {value!r}")
-    return int(value)

@@ -1,4 +1,4 @@
-"""The built-in data sets, and ways to split one between ranks. Importing this package loads no torch."""
+"""The built-in data sets, and ways to split one between ranks. Private; importing it loads no torch."""
 
 from decentsgd.data.catalog import NAMES, describe, load
 from decentsgd.data.samples import Data

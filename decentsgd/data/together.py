@@ -88,4 +88,4 @@ def _raise_first(problems: Mapping[int, str | None]) -> None:
     failed = {rank: problem for rank, problem in problems.items() if problem is not None}
     if failed:
         rank = min(failed)
-        raise InputError(failed[rank] if len(failed) == len(problems) else f"rank {rank}: {failed[rank]}")
+        raise InputError(failed[rank] if len(failed) == len(problems) else f"on rank {rank}: {failed[rank]}")

@@ -1,14 +1,12 @@
 """Graphs, their matchings, and the schedules that say who talks at each step. No torch, no MPI."""
 
-from decentsgd.graph_manager.building import SCHEDULES, build_schedule, restore_schedule
-from decentsgd.graph_manager.graphs import GRAPHS, load_graph, relabelled
+from decentsgd.graph_manager.building import build_schedule, restore_schedule
+from decentsgd.graph_manager.graphs import load_graph, relabelled
 from decentsgd.graph_manager.matchings import decompose
 from decentsgd.graph_manager.rounds import Round
 from decentsgd.graph_manager.schedule import Schedule
 
 __all__ = [
-    "GRAPHS",
-    "SCHEDULES",
     "Round",
     "Schedule",
     "build_schedule",

@@ -59,7 +59,11 @@ def relabelled(graph: nx.Graph, copies: int, seed: int = 0) -> list[nx.Graph]:
 
 
 def whole_number(value: Any, what: str, least: int | None = None) -> int:
-    if not isinstance(value, Integral) or (least is not None and int(value) < least):
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or (least is not None and int(value) < least)
+    ):
         limit = "" if least is None else f" of at least {least}"
         raise InputError(f"{what} must be a whole number{limit}, not {value!r}")
     return int(value)

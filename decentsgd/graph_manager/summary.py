@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from decentsgd.phrases import counted
+
 SHOWN_MATCHINGS, SHOWN_EDGES = 24, 8
 COLUMNS = {
     "matchings/step": "matchings_per_step",
@@ -24,8 +26,8 @@ def summary(report: dict[str, Any]) -> str:
 def _graph(facts: dict[str, Any]) -> list[str]:
     degrees = " to ".join(map(str, sorted({facts["min_degree"], facts["max_degree"]})))
     return [
-        f"{facts['name']}: {_counted(facts['ranks'], 'rank')}, {_counted(facts['edges'], 'edge')} in "
-        f"{_counted(facts['matchings'], 'matching')}, degree {degrees}, diameter {facts['diameter']}, "
+        f"{facts['name']}: {counted(facts['ranks'], 'rank')}, {counted(facts['edges'], 'edge')} in "
+        f"{counted(facts['matchings'], 'matching')}, degree {degrees}, diameter {facts['diameter']}, "
         f"lambda2 {facts['lambda2']:.4g}"
     ]
 
@@ -69,7 +71,3 @@ def _remarks(report: dict[str, Any]) -> list[str]:
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{round(value, 12):.4g}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,4 +1,4 @@
-"""The built-in networks. Importing this package loads no torch."""
+"""The built-in networks. Private; importing it loads no torch."""
 
 from decentsgd.models.catalog import NAMES, build
 

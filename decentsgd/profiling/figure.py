@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from decentsgd.errors import InputError
+from decentsgd.phrases import size_text
 from decentsgd.plotting import pyplot, save_figure
 from decentsgd.profiling.measurements import NetworkProfile
 from decentsgd.profiling.plan import Plan
-from decentsgd.profiling.summary import size_text
 
 _COLOURS = {
     "forward": "#9ecae1",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+from decentsgd.phrases import size_text
 from decentsgd.profiling.measurements import LayerProfile, NetworkProfile
 from decentsgd.profiling.plan import DdpPlan, GossipPlan, Plan
 
@@ -25,14 +26,6 @@ def summary(plan: Plan) -> str:
         sections.append(_stages(plan.model, plan.stage_balance))
     sections.append("\n".join(f"Note: {note}" for note in _notes(plan)))
     return "\n" + "\n\n".join(filter(None, sections))
-
-
-def size_text(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} GB"
 
 
 def _ms(seconds: float) -> str:

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from decentsgd.data import Data
 from decentsgd.errors import InputError
+from decentsgd.phrases import counted
 from decentsgd.training.checkpoints import Checkpoints, Manifest, rank_file
 from decentsgd.training.command_line import show
 from decentsgd.training.options import Options, flag
 from decentsgd.training.progress import Progress, Tally, absent_epochs
-from decentsgd.training.summaries import counted
 
 if TYPE_CHECKING:
     from decentsgd.training.loop import Training

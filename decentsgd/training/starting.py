@@ -89,11 +89,9 @@ def _check(argv: list[str], comm: Any) -> tuple[Request, Any, nx.Graph | None]:
                     "give all ranks the same flags"
                 )
     if graph is not None and request.options.schedule is None:
-        from decentsgd.graph_manager.matchings import is_complete
+        from decentsgd.graph_manager.building import default_name
 
-        options = dataclasses.replace(
-            request.options, schedule="one-peer" if is_complete(graph) else "planned"
-        )
+        options = dataclasses.replace(request.options, schedule=default_name([graph]))
         request = dataclasses.replace(request, options=options)
     return request, comm, graph
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import socket
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+from decentsgd.phrases import counted, size_text
 from decentsgd.training.options import Options
+from decentsgd.world import usable_cores
 
 if TYPE_CHECKING:
     from decentsgd.training.loop import Training
@@ -15,18 +16,6 @@ if TYPE_CHECKING:
 
 # The share of the steps' time above which the summary says how to wait less.
 MUCH_WAITING = 0.25
-
-
-def size_text(size_bytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size_bytes < 999.5:
-            return f"{size_bytes:.3g} {unit}"
-        size_bytes /= 1000
-    return f"{size_bytes:.1f} TB"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def header(training: Training, name: str, parameters: int) -> str:
@@ -98,7 +87,7 @@ def advice(options: Options, supported: Collection[str]) -> str:
 
 def _crowding(channel: Channel) -> str:
     """A sentence for when ranks wait for cores, which no option of the exchange can mend."""
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    cores = usable_cores()
     host = socket.gethostname()
     mates = [
         theirs for where, theirs in channel.gather((host, cores), "at the end").values() if where == host

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from decentsgd.phrases import size_text
 from decentsgd.training.options import Options
-from decentsgd.training.summaries import size_text
 
 
 @dataclass(frozen=True)

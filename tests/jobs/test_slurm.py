@@ -1,6 +1,7 @@
 """The scripts of launch/ on a real Slurm."""
 
 import json
+import os
 
 import pytest
 import slurm_cluster
@@ -12,7 +13,7 @@ from stand_in import LAUNCH, starts
 @pytest.fixture(scope="module")
 def slurm():
     if reason := slurm_cluster.unavailable():
-        pytest.skip(reason)
+        (pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip)(reason)
     with slurm_cluster.running() as cluster:
         yield cluster
 

@@ -8,7 +8,7 @@ import torch
 
 import toys
 from datafiles import write_cifar10
-from decentsgd import Gossip, training
+from decentsgd import Gossip, models, training
 from launching import ROOT
 
 PUBLISHED = {
@@ -33,6 +33,19 @@ def config(out):
         ("--graph star --optimizer qgm --lr 0.1", "planned gossip, quasi-global momentum"),
         ("--schedule fixed --algorithm leader", "AL-DSGD"),
         ("--schedule fixed --algorithm choco", "CHOCO-SGD"),
+        *(
+            (
+                f"--schedule fixed --algorithm choco --algorithm-option compressor={q}",
+                f"CHOCO-SGD, compressor={q}",
+            )
+            for q in ("randk:0.3", "sign", "qsgd:127")
+        ),
+        (
+            "--graph star --schedule fixed --rotate 3 --algorithm leader --algorithm-option c2=0.1 "
+            "--algorithm-option p1=0.2 --algorithm-option p2=0.2",
+            "AL-DSGD, c2=0.1 p1=0.2 p2=0.2, 3 graphs in rotation",
+        ),
+        ("--stages 3", "one-peer gossip"),
         ("--algorithm allreduce", "all-reduce"),
         ("--algorithm ring-allreduce", "ring all-reduce"),
         ("--algorithm ps", "parameter server"),
@@ -48,6 +61,20 @@ def test_every_algorithm_learns_real_images(comm, shared_path, flags, method):
     )
     assert toys.metrics(shared_path)[-1]["test_acc"] > 55
     assert config(shared_path)["method"] == method
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("model", ["mlp", "res", "VGG", "resnet18"])
+def test_stages_train_a_built_in_model_and_export_it_whole(comm, shared_path, model):
+    toys.on_first(comm, lambda: write_cifar10(shared_path / "data", train=10, test=2))
+    flags = ["--dataset", "cifar10", "--data-root", shared_path / "data", "--model", model, "--epochs", "1"]
+    flags += ["--stages", "2", "--microbatches", "2", "--lr", "0.001", "--out", shared_path / "run"]
+    assert training.run(flags, comm) == 0
+    torch.manual_seed(0)
+    untrained, trained = models.build(model, (3, 32, 32), 10), toys.weights(shared_path / "run")
+    assert trained.keys() == untrained.state_dict().keys()
+    first, *_, last = untrained.named_parameters()
+    assert all(0 < (trained[name] - start).abs().max() < 0.1 for name, start in (first, last))
 
 
 @pytest.mark.ranks(8)

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from decentsgd.errors import InputError
-from decentsgd.graph_manager import GRAPHS, decompose, load_graph, relabelled
+from decentsgd.graph_manager import decompose, load_graph, relabelled
+from decentsgd.graph_manager.graphs import GRAPHS
 
 FAMILIES = [name for name in GRAPHS if not name.startswith("graph")]
 

@@ -11,12 +11,12 @@ from launching import ROOT
 # A module may import from its own package and from lower rows.
 LAYERS = [
     {"train", "plan", "profile", "report"},
-    {"training", "reporting", "planning"},
+    {"training", "reporting"},
     {"gossip", "pipeline", "profiling"},
     {"binding"},
     {"algorithms", "averaging", "world"},
     {"transport", "graph_manager", "models", "data", "optim", "cuts"},
-    {"factories", "plotting", "topologies"},
+    {"factories", "phrases", "plotting", "topologies"},
     {"errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from decentsgd.errors import InputError
 from decentsgd.graph_manager import (
-    SCHEDULES,
     Round,
     Schedule,
     build_schedule,
@@ -20,6 +19,7 @@ from decentsgd.graph_manager import (
     relabelled,
     restore_schedule,
 )
+from decentsgd.graph_manager.building import SCHEDULES
 
 
 def used_edges(schedule, steps):

@@ -97,3 +97,13 @@ def test_advice_offers_only_what_is_supported_and_not_in_use():
     assert re.findall(r"--\w+", advice(Options(overlap=True), {"overlap"})) == ["--budget"]
     assert "--budget 0.25" in advice(Options(budget=0.5), everything)
     assert "--algorithm mix" in advice(Options(algorithm="ddp"), ())
+
+
+def test_the_names_that_help_lists_without_torch_are_the_real_ones():
+    from decentsgd import algorithms
+    from decentsgd.graph_manager import building
+    from decentsgd.training import baselines, options
+
+    assert tuple(algorithms._RULES) == options.RULES
+    assert tuple(building.BUILDERS) == options.SCHEDULES
+    assert tuple(baselines.BASELINES) == options.BASELINES
