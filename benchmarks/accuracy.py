@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from decentsgd.phrases import size_text
 from decentsgd.reporting.runs import read_run
-from decentsgd.reporting.table import show_bytes
 from hosts import local_launcher, run_job
 from reporting import RESULTS, Row, publish, table, target
 
@@ -179,7 +179,7 @@ def report(options: argparse.Namespace) -> None:
             label,
             spread(values(label, "test_acc")),
             spread(values(label, "local_test_acc")),
-            show_bytes(statistics.mean(values(label, "bytes_sent"))),
+            size_text(statistics.mean(values(label, "bytes_sent"))),
             f"`{flags}`",
         ]
         for label, flags in study.cases.items()

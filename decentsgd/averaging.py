@@ -26,15 +26,12 @@ def average_(model: nn.Module, channel: Channel) -> None:
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
     """Put the trainable parameters and all buffers back as they were. Local."""
-
-    def tensors() -> dict[str, Tensor]:
-        return {**dict(trainable(model)), **dict(model.named_buffers())}
-
-    saved = {name: tensor.detach().clone() for name, tensor in tensors().items()}
+    saved = {name: tensor.detach().clone() for name, tensor in (*trainable(model), *model.named_buffers())}
     try:
         yield
     finally:
-        for name, tensor in tensors().items():
+        # All parameters, because the block may have frozen some.
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if name in saved and saved[name].shape == tensor.shape and tensor.layout == torch.strided:
                 _assign(tensor, saved[name])
 

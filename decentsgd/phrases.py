@@ -1,12 +1,17 @@
 """Numbers as the commands print them."""
 
 
+def byte_unit(size_bytes: float) -> tuple[int, str]:
+    """The decimal unit in which a size has one to three digits, as (bytes in the unit, its symbol)."""
+    for power, symbol in enumerate(["B", "kB", "MB", "GB", "TB"]):
+        if size_bytes < 999.5 * 1000**power:
+            return 1000**power, symbol
+    return 1000**5, "PB"
+
+
 def size_text(size_bytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if size_bytes < 999.5:
-            return f"{size_bytes:.3g} {unit}"
-        size_bytes /= 1000
-    return f"{size_bytes:.3g} PB"
+    unit, symbol = byte_unit(size_bytes)
+    return f"{size_bytes / unit:.3g} {symbol}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -101,6 +101,8 @@ class Overlap:
     def _run(self, job: Job) -> None:
         with ExitStack() as stack, torch.no_grad():
             stack.callback(self._advance, math.inf)
+            if self._streams:  # a new thread starts on GPU 0, and would make a context there
+                torch.cuda.set_device(self._streams[0].device)
             for stream in self._streams:
                 stack.callback(stream.synchronize)
                 stack.enter_context(torch.cuda.stream(stream))

@@ -1,6 +1,5 @@
 """Turn a data set's name into its samples."""
 
-import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -125,10 +124,7 @@ def load(name: str, root: str | Path | None = None, *, gather: Gather | None = N
 
 def _check_same_everywhere(data: Data, gather: Gather) -> None:
     """Each rank cuts its own shard out of the whole set, which is right only if all hold the same one."""
-    checksum = zlib.crc32(data.train.labels.tobytes() + data.test.labels.tobytes())
-    held = (
-        f"{len(data.train)} + {len(data.test)} samples of shape {data.shape} (label checksum {checksum:08x})"
-    )
+    held = f"{data.fingerprint} and shape {data.shape}"
     (first, expected), *others = sorted(gather(held).items())
     for rank, found in others:
         if found != expected:

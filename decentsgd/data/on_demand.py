@@ -1,7 +1,11 @@
 """Samples that are made one at a time by a torch dataset, in worker processes if asked."""
 
 import contextlib
+import multiprocessing
+import os
 import random
+import signal
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -47,13 +51,34 @@ class OnDemand(Samples):
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         # Without a generator of its own, DataLoader draws its workers' seed from the global one.
         loader = DataLoader(
-            self._maker, batch_size=None, sampler=requests, num_workers=workers, generator=torch.Generator()
+            self._maker,
+            batch_size=None,
+            sampler=requests,
+            num_workers=workers,
+            generator=torch.Generator(),
+            worker_init_fn=_obey_only_the_rank,
         )
         for batch in loader:
             if isinstance(batch, InputError):
                 raise batch
             inputs, labels = batch
             yield inputs, labels
+
+
+def _obey_only_the_rank(worker: int) -> None:
+    """A scheduler signals every process of a job, but the rank needs batches until it has saved."""
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    rank = multiprocessing.parent_process()
+    if rank is None or not hasattr(signal, "sigwaitinfo"):
+        return
+
+    def watch() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != rank.pid:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=watch, daemon=True).start()
 
 
 class _BatchMaker(Dataset[Any]):

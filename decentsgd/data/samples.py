@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -60,6 +61,12 @@ class Data:
     train: Samples
     test: Samples
     source: str
+
+    @property
+    def fingerprint(self) -> str:
+        """Text that tells data sets apart by what they hold. Checkpoints store it."""
+        checksum = zlib.crc32(self.train.labels.tobytes() + self.test.labels.tobytes())
+        return f"{len(self.train)} + {len(self.test)} examples with label checksum {checksum:08x}"
 
 
 class ImageBytes(Samples):

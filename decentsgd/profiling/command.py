@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from decentsgd import data, models
-from decentsgd.data.together import Gather, agreed
 from decentsgd.errors import InputError
 from decentsgd.factories import load_factory
 from decentsgd.graph_manager import build_schedule, load_graph
@@ -37,10 +36,9 @@ def run(options: Namespace) -> int:
     """Profile, plan and report. Bad input is found before anything is measured, where that can be done."""
     try:
         with closing(Channel(attach(), timeout=options.timeout)) as channel:
-            gather = partial(channel.gather, what=_WHAT)
-            world = agreed(partial(init, device=options.device), gather)
+            world = channel.together(partial(init, device=options.device), _WHAT)
             channel.from_first(partial(_check, options, world.size), _WHAT)
-            plan = _profile(options, world, gather)
+            plan = _profile(options, world, channel)
             channel.from_first(partial(_report, options, plan), _WHAT)
     except InputError as error:
         if launcher_rank() == 0:
@@ -71,17 +69,19 @@ def _check_writable(path: Path) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}; choose another path") from error
 
 
-def _profile(options: Namespace, world: World, gather: Gather) -> Plan:
-    x, y, classes = _batch(options, gather)
-    model = agreed(partial(_model, options, tuple(x.shape[1:]), classes), gather).to(world.device)
+def _profile(options: Namespace, world: World, channel: Channel) -> Plan:
+    x, y, classes = _batch(options, channel)
+    model = channel.together(partial(_model, options, tuple(x.shape[1:]), classes), _WHAT).to(world.device)
     if world.rank == 0:
         source = "random images (no data is read)" if data.describe(options.dataset) else options.dataset
         print(f"profiling {options.model} on {source}, in batches of shape {list(x.shape)}", flush=True)
     factory, autocast = _OPTIMIZERS.get(options.optimizer), _AUTOCAST[options.amp]
     optimizer = partial(load_factory(factory), lr=1e-3) if factory else None
     # All ranks compute at once, as they do in training, so ranks on one host compete for it here too.
-    layers = agreed(partial(profile_layers, model, x, y, optimizer=optimizer, autocast=autocast), gather)
-    largest = max(gather(max(layer.parameter_bytes for layer in layers.layers)).values())
+    layers = channel.together(
+        partial(profile_layers, model, x, y, optimizer=optimizer, autocast=autocast), _WHAT
+    )
+    largest = max(channel.gather(max(layer.parameter_bytes for layer in layers.layers), _WHAT).values())
     max_bytes = min(max(2 ** largest.bit_length(), _SWEEP_BYTES[0]), _SWEEP_BYTES[1])
     network = profile_network(world.comm, device=world.device, max_bytes=max_bytes, timeout=options.timeout)
     return partition(
@@ -95,13 +95,13 @@ def _profile(options: Namespace, world: World, gather: Gather) -> Plan:
     )
 
 
-def _batch(options: Namespace, gather: Gather) -> tuple[torch.Tensor, torch.Tensor, int]:
+def _batch(options: Namespace, channel: Channel) -> tuple[torch.Tensor, torch.Tensor, int]:
     """Random images where the data set's shape is known, so that nothing is downloaded."""
     if described := data.describe(options.dataset):
         shape, classes = described
         x, y = torch.randn(options.batch_size, *shape), torch.randint(classes, (options.batch_size,))
     else:
-        loaded = data.load(options.dataset, options.data_root, gather=gather)
+        loaded = data.load(options.dataset, options.data_root, gather=partial(channel.gather, what=_WHAT))
         indices = torch.arange(options.batch_size).numpy() % len(loaded.train)
         (x, y), classes = next(iter(loaded.train.batches([indices]))), loaded.classes
     if options.classes and options.classes < classes:

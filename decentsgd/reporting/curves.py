@@ -5,10 +5,10 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from decentsgd.phrases import byte_unit
 from decentsgd.plotting import pyplot
 from decentsgd.reporting import labels
 from decentsgd.reporting.runs import Run
-from decentsgd.reporting.table import byte_unit
 
 _COLOURS = 10
 _DASHES = ("-", "--", ":", "-.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from decentsgd.phrases import size_text
 from decentsgd.reporting import labels
 from decentsgd.reporting.runs import Run
 
@@ -25,19 +26,6 @@ def common_target(runs: Sequence[Run], own: bool) -> float | None:
     curves = [[value for epoch in run.epochs if not math.isnan(value := epoch.accuracy(own))] for run in runs]
     lowest = min((max(curve) for curve in curves if curve), default=None)
     return None if lowest is None else math.floor(round(10 * lowest, 6)) / 10
-
-
-def byte_unit(count: float) -> tuple[int, str]:
-    """The decimal unit in which `count` has one to three digits, as (bytes in the unit, its symbol)."""
-    for power, symbol in enumerate(["B", "kB", "MB", "GB", "TB"]):
-        if count < 999.5 * 1000**power:
-            return 1000**power, symbol
-    return 1000**5, "PB"
-
-
-def show_bytes(count: float) -> str:
-    size, symbol = byte_unit(count)
-    return _show(count / size, "{:.3g} " + symbol)
 
 
 def markdown(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
@@ -67,7 +55,7 @@ def _figures(run: Run, target: float | None, own: bool) -> list[str]:
         _show(last.local_test_acc, "{:.2f}"),
         _show_seconds(reached[0].elapsed_s) if reached else _ABSENT if target is None else "not reached",
         _show_seconds(last.elapsed_s),
-        show_bytes(last.bytes_sent),
+        _ABSENT if math.isnan(last.bytes_sent) else size_text(last.bytes_sent),
         _show(100 * last.comm_s / last.elapsed_s, "{:.1f} %") if last.elapsed_s else _ABSENT,
     ]
 

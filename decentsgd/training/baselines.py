@@ -38,8 +38,8 @@ class Centralized:
         return averaging.averaged(self._module, self._channel)
 
     def disagreement(self) -> float:
-        flat = torch.cat([parameter.detach().reshape(-1) for _, parameter in trainable(self._module)])
-        return averaging.disagreement([flat], self._channel)
+        parts = [parameter.detach().reshape(-1) for _, parameter in trainable(self._module)]
+        return averaging.disagreement([torch.cat(parts)] if parts else [], self._channel)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps, "bytes_sent": self.bytes_sent}

@@ -72,7 +72,9 @@ class Checkpoints:
         matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self._root.glob("step-*"))
         return {int(match[1]): self._root / match[0] for match in matches if match}
 
-    def save(self, channel: Channel, manifest: Manifest, state: dict[str, Any], prune: bool) -> None:
+    def save(
+        self, channel: Channel, manifest: Manifest, state: dict[str, Any], prune: bool, timeout: float
+    ) -> None:
         """Write this rank's `state`. `prune` is set on one rank of each host, whose disk may be its own."""
         folder = self._root / f"step-{manifest.step:08d}"
         path, what = folder / rank_file(channel.rank), f"while saving step {manifest.step}"
@@ -87,8 +89,8 @@ class Checkpoints:
             sync_folder(self._root)
 
         try:
-            files = dict(channel.collect(write_own, what).values())
-            channel.from_first(write_manifest, what)
+            files = dict(channel.collect(write_own, what, timeout).values())
+            channel.from_first(write_manifest, what, timeout)
         except Failure as error:
             shutil.rmtree(folder, ignore_errors=True)
             kept = f"--resume continues from {self.newest}" if self.newest else "there is no checkpoint yet"

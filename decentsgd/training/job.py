@@ -31,9 +31,6 @@ from decentsgd.transport.channel import Channel
 
 Result = TypeVar("Result")
 
-# A download or a large checkpoint may keep one rank busy for much longer than any step.
-START_UP_TIMEOUT_S = 3600.0
-
 
 def run_job(request: Request, comm: Any, graph: nx.Graph | None, started: Callable[[], None]) -> int:
     options = request.options
@@ -100,7 +97,7 @@ class _Assembly:
 
     def __post_init__(self) -> None:
         self.options, self.notes = self.request.options, list(self.request.notes)
-        self.patience = max(self.options.timeout, START_UP_TIMEOUT_S)
+        self.patience = self.options.patience
 
     def _everywhere(self, function: Callable[[], Result]) -> Result:
         return self.channel.together(function, "at start-up", self.patience)

@@ -80,10 +80,10 @@ class DdpLearner(Learner):
     def __init__(
         self, model: nn.Module, world: World, options: Options, settings: dict[str, Any], example: Tensor
     ) -> None:
-        from decentsgd.transport.process_group import open_group
+        from decentsgd.transport.process_group import NCCL_OR_GLOO, open_group
 
         super().__init__(model, world)
-        backend = options.backend or ("nccl" if self.device.type == "cuda" else "gloo")
+        backend = options.backend or NCCL_OR_GLOO
         self._group = open_group(world.comm, backend, timeout=options.timeout, device=self.device)
         trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         example = example.to(self.device)

@@ -95,7 +95,7 @@ class Training:
             outcome = self.local_step(itertools.islice(examples, len(sizes)), sizes, lr)
             computed = time.perf_counter()
 
-            leads = self.method.uses_loss and (index % options.leader_every == 0 or index == count - 1)
+            leads = self.method.leads(index, count, options.leader_every)
             try:
                 self.method.mixer.step(outcome.loss if leads else None)
             except Disconnected as error:
@@ -165,7 +165,7 @@ class Training:
         mixer_state = self.method.mixer.state_dict()
         self._count_bytes()
         manifest, state = resuming.snapshot(self, mixer_state)
-        self.checkpoints.save(self.channel, manifest, state, prune=self.prunes)
+        self.checkpoints.save(self.channel, manifest, state, self.prunes, self.options.patience)
 
     def write_logs(self) -> None:
         history, logs = self.progress.history, self.rank_logs
@@ -188,4 +188,4 @@ class Training:
 
         with self.method.mixer.averaged():
             state = self.learner.full_state_dict()
-            self.channel.from_first(write, "while writing model.pt")
+            self.channel.from_first(write, "while writing model.pt", self.options.patience)

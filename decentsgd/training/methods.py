@@ -46,15 +46,25 @@ class Mixer(Protocol):
 
 @dataclass(frozen=True)
 class Method:
-    """Replicas below `first_trainer` do not train. `uses_loss` asks for the loss on leader steps."""
+    """Replicas below `first_trainer` do not train."""
 
     mixer: Mixer
     first_trainer: int = 0
-    uses_loss: bool = False
 
     @property
     def gossip(self) -> Gossip | None:
         return self.mixer if isinstance(self.mixer, Gossip) else None
+
+    def leads(self, index: int, count: int, every: int) -> bool:
+        """Whether the rule gets the loss in the coming step, which is number `index` of an epoch's `count`.
+
+        A leader step that the schedule keeps silent is made up for on the next step that communicates.
+        """
+        gossip = self.gossip
+        if gossip is None or not gossip.algorithm.uses_loss:
+            return False
+        since_due = range(gossip.steps - index % every, gossip.steps)
+        return index == count - 1 or not any(map(gossip.schedule.rounds_at, since_due))
 
 
 def build_rule(options: Options) -> algorithms.Algorithm | None:
@@ -123,7 +133,7 @@ def build_method(
         comm=learner.comm,
         **where,
     )
-    return Method(gossip, uses_loss=rule.uses_loss)
+    return Method(gossip)
 
 
 def method_name(options: Options) -> str:

@@ -150,6 +150,11 @@ class Options:
     def gossips(self) -> bool:
         return self.algorithm not in BASELINES
 
+    @property
+    def patience(self) -> float:
+        """The timeout for downloads and large files, which keep a rank busy for far longer than a step."""
+        return max(self.timeout, 3600.0)
+
     def without_effect(self) -> dict[str, str]:
         """The options that this combination does not use, each with the reason."""
         algorithm = f"with --algorithm {self.algorithm}"

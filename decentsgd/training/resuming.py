@@ -31,8 +31,7 @@ MAY_CHANGE = (
 
 def identify_inputs(options: Options, graph: nx.Graph | None, data: Data) -> dict[str, str]:
     """The graph and the data, described by what they hold and not by where they are."""
-    checksum = zlib.crc32(data.train.labels.tobytes() + data.test.labels.tobytes())
-    inputs = {"data": f"{len(data.train)} + {len(data.test)} examples with label checksum {checksum:08x}"}
+    inputs = {"data": data.fingerprint}
     if graph is not None and os.path.isfile(os.path.expanduser(options.graph)):
         edges = sorted(sorted(edge) for edge in graph.edges)
         inputs["graph"] = f"a file of {len(edges)} edges with checksum {zlib.crc32(repr(edges).encode()):08x}"

@@ -32,7 +32,7 @@ def header(training: Training, name: str, parameters: int) -> str:
             f"graph {options.graph}, schedule {options.schedule}, budget {options.budget:g} "
             f"(matchings a step: {gossip.schedule.matchings_per_step:.3g}), rule {options.algorithm}"
         )
-        if training.method.uses_loss:
+        if gossip.algorithm.uses_loss:
             rows["gossip"] += f", leader step every {options.leader_every}"
     rows["model"] = f"{options.model}, {parameters:,} parameters"
     rows["data"] = (

@@ -87,14 +87,15 @@ class Messages:
         if not timeout > 0:
             raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}")
         self.MPI = load_mpi()
-        wait_until(comm.Ibarrier().Test, timeout, "at start-up")  # Dup itself cannot time out
+        self.job_ranks = ranks_in(self.MPI.COMM_WORLD, comm.Get_group())
+        others = [rank for rank in self.job_ranks if rank != self.MPI.COMM_WORLD.rank]
+        wait_until(comm.Ibarrier().Test, timeout, "at start-up", lambda: others)  # Dup itself cannot time out
         self.comm = comm.Dup()
         self.comm.Set_errhandler(self.MPI.ERRORS_RETURN)
         self.rank: int = comm.rank
         self.size: int = comm.size
         self.timeout = timeout
         self.survive = survive
-        self.job_ranks = ranks_in(self.MPI.COMM_WORLD, comm.Get_group())
         self.dead: set[int] = set()  # as far as this rank knows
         self.bytes_sent = 0
         self.stage_all = False

@@ -144,7 +144,8 @@ class Mixer:
             return memory[start : start + len(x) * wire.itemsize].view(wire)
 
         heard = {source: box(source, index) for index, source in enumerate(weights)}
-        sent = box(channel.rank, "out").copy_(x)
+        # A copy between a GPU and the host converts on the CPU, so conversions are done on the GPU.
+        sent = box(channel.rank, "out").copy_(x if x.is_cpu else x.to(wire))
         if wire == torch.float16 != x.dtype:  # saturate: an infinity would destroy every model it reaches
             sent.clamp_(-65504, 65504)
         sends = [channel.isend(self._message(peer, sent), peer, _DATA) for peer in targets]
@@ -169,7 +170,7 @@ class Mixer:
 
         def beside_x(tensor: Tensor, name: str) -> Tensor:
             usable = tensor.dtype == x.dtype and not self._channel.stages(x)
-            return tensor if usable else scratch(name).copy_(tensor)
+            return tensor if usable else scratch(name).copy_(tensor.to(x.device))
 
         exact = piece.sent.dtype == x.dtype
         if exact and not change and list(weights.values()) == [0.5]:

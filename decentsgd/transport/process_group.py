@@ -10,6 +10,7 @@ import fcntl
 import os
 import socket
 import struct
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +23,7 @@ from decentsgd.transport.channel import Channel
 from decentsgd.transport.mpi_backend import MpiGroup
 
 BACKENDS = ("mpi", "gloo", "nccl")
+NCCL_OR_GLOO = "nccl or gloo"  # as a backend: the first of the two that works on these ranks
 _LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915  # Linux: the IPv4 address of an interface
 
@@ -38,18 +40,11 @@ def open_group(
     device = torch.device(device)
     channel = Channel(comm, timeout=timeout)
     try:
-        mine = (backend, _refusal(backend, device), _host())
-        backends, refusals, hosts = zip(
+        mine = (backend, _nccl_gpu(device), _host())
+        backends, gpus, hosts = zip(
             *channel.gather(mine, "while starting a process group").values(), strict=True
         )
-        for rank, refusal in enumerate(refusals):
-            if refusal:
-                raise InputError(refusal)
-            if backends[rank] != backends[0]:
-                raise InputError(
-                    f"rank 0 asked for the {backends[0]} backend and rank {rank} for {backends[rank]}; "
-                    "give all ranks the same"
-                )
+        backend = _choose(backends, gpus)
         if backend == "mpi":
             group: dist.ProcessGroup = MpiGroup(comm, timeout)
         else:
@@ -68,14 +63,26 @@ def close_group(group: dist.ProcessGroup) -> None:
         group.shutdown()
 
 
-def _refusal(backend: str, device: torch.device) -> str | None:
-    if backend not in BACKENDS:
-        return f"unknown backend {backend!r}; use one of {', '.join(BACKENDS)}"
-    if backend == "nccl" and not (device.type == "cuda" and dist.is_nccl_available()):
-        return (
-            f"the nccl backend needs a GPU and a PyTorch built with NCCL (the device is {device}); use gloo"
-        )
-    return None
+def _choose(backends: Sequence[str], gpus: Sequence[str | None]) -> str:
+    """The backend for ranks that ask for `backends` and have `gpus`."""
+    for rank, backend in enumerate(backends):
+        if backend not in (*BACKENDS, NCCL_OR_GLOO):
+            raise InputError(f"unknown backend {backend!r}; use one of {', '.join(BACKENDS)}")
+        if backend != backends[0]:
+            raise InputError(
+                f"rank 0 asked for the {backends[0]} backend and rank {rank} for {backend}; "
+                "give all ranks the same"
+            )
+    nccl_works = None not in gpus and len(set(gpus)) == len(gpus)
+    if backends[0] == "nccl" and not nccl_works:
+        raise InputError("the nccl backend needs a GPU for each rank and a PyTorch built with NCCL; use gloo")
+    return backends[0] if backends[0] != NCCL_OR_GLOO else "nccl" if nccl_works else "gloo"
+
+
+def _nccl_gpu(device: torch.device) -> str | None:
+    """What tells this GPU from all others, if NCCL can use it."""
+    usable = device.type == "cuda" and dist.is_nccl_available()
+    return str(torch.cuda.get_device_properties(device).uuid) if usable else None
 
 
 def _host() -> tuple[str, int]:

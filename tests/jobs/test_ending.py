@@ -66,6 +66,14 @@ def test_a_peer_that_leaves_or_stops_is_named(options, failure, message):
     assert job.returncode != 0 and message in job.stderr
 
 
+def test_a_peer_that_leaves_before_the_first_exchange_is_named():
+    script = GOSSIP.format(options="", failure="pass").replace(
+        "gossip =", "if world.rank: sys.exit()\ngossip ="
+    )
+    job = mpirun(2, "-c", script)
+    assert job.returncode != 0 and "rank 1 exited while rank 0 was waiting for it at start-up" in job.stderr
+
+
 @pytest.mark.openmpi
 @pytest.mark.parametrize("failure", ["1 / 0", "sys.exit(3)"])
 def test_a_failure_ends_a_job_that_survives_deaths(failure):

@@ -170,6 +170,17 @@ def test_batchnorm_statistics_are_local_in_steps_and_averaged_for_evaluation(com
 
 
 @pair
+def test_a_parameter_frozen_inside_averaged_gets_its_own_value_back(comm):
+    model = nn.Linear(2, 2)
+    gossip = Gossip(model, comm=comm)
+    model.bias.data.fill_(comm.rank)
+    with gossip.averaged():
+        model.requires_grad_(False)
+        assert (model.bias == 0.5).all()
+    assert (model.bias == comm.rank).all()
+
+
+@pair
 def test_a_model_without_parameters_and_a_first_step_in_inference_mode(comm):
     with Gossip(nn.ReLU(), overlap=True, comm=comm) as gossip:
         gossip.step()

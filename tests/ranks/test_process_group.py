@@ -7,6 +7,7 @@ from mpi4py import MPI
 from torch import nn
 
 from decentsgd.errors import InputError, PeerTimeout
+from decentsgd.transport import process_group
 from decentsgd.transport.process_group import close_group, open_group
 
 both_backends = pytest.mark.parametrize("backend", ["mpi", "gloo"])
@@ -141,3 +142,13 @@ def test_a_silent_peer_is_named(comm):
 def test_bad_backends_are_refused_everywhere(comm, backends, message):
     with pytest.raises(InputError, match=message):
         open_group(comm, backends[comm.rank], timeout=60, device="cpu")
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_share_a_gpu_get_gloo(comm, monkeypatch):
+    monkeypatch.setattr(process_group, "_nccl_gpu", lambda device: "one GPU")
+    with pytest.raises(InputError, match="a GPU for each rank"):
+        open_group(comm, "nccl", timeout=60)
+    group = open_group(comm, process_group.NCCL_OR_GLOO, timeout=60)
+    pass_round_the_ring(group, comm, 1)
+    close_group(group)

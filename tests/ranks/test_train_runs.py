@@ -9,6 +9,7 @@ import torch
 import toys
 from datafiles import write_cifar10
 from decentsgd import Gossip, models, training
+from decentsgd.algorithms import Leader
 from launching import ROOT
 
 PUBLISHED = {
@@ -122,6 +123,27 @@ def test_leader_steps_are_every_kth_of_an_epoch_and_its_last(comm, shared_path, 
     monkeypatch.setattr(Gossip, "step", lambda self, loss=None: losses.append(loss) or step(self, loss))
     toys.train(comm, shared_path, "--algorithm", "leader", "--leader-every", "6")
     assert [index for index, loss in enumerate(losses) if loss is not None] == [0, 6, 12, 14, 15, 21, 27, 29]
+
+
+@pytest.mark.ranks(2)
+def test_a_silent_leader_step_moves_to_the_next_that_communicates(comm, shared_path, monkeypatch):
+    heard, update = [], Leader.update
+
+    def note(self, x, neighbours):
+        heard.append((neighbours.step, neighbours.loss is not None))
+        update(self, x, neighbours)
+
+    monkeypatch.setattr(Leader, "update", note)
+    flags = ["--algorithm", "leader", "--leader-every", "8", "--schedule", "fixed", "--budget", "0.25"]
+    toys.train(comm, shared_path, *flags, "--epochs", "1")
+    assert heard == [(3, True), (7, False), (11, True)]
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("algorithm", ["mix", "allreduce"])
+def test_a_stage_may_have_no_parameters(comm, shared_path, algorithm):
+    flags = ["--model", "toys:plain", "--stages", "2", "--balance", "1,3", "--algorithm", algorithm]
+    assert toys.metrics(toys.train(comm, shared_path, *flags))[-1]["test_acc"] > 70
 
 
 @pytest.mark.ranks(3)

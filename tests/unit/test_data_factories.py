@@ -1,5 +1,8 @@
+import multiprocessing
 import pickle
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -65,6 +68,19 @@ def test_batches_depend_on_their_seeds_alone_and_leave_the_generators_as_they_we
     assert (first.dtype, first[:, 0].tolist(), labels.tolist()) == (torch.float32, [5, 6], [1, 2])
     assert torch.equal(first, third) and (first[:, 1:] != second[:, 1:]).all()
     assert empty.shape == (0, 4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sigwaitinfo")
+def test_workers_outlive_a_schedulers_signals_but_not_their_ranks(load):
+    others = set(multiprocessing.active_children())
+    batches = load(lambda: (Noisy(), Noisy())).train.batches([[index] for index in range(40)], workers=1)
+    next(batches)
+    (worker,) = set(multiprocessing.active_children()) - others
+    subprocess.run(["sh", "-c", f"kill -TERM {worker.pid}; kill -USR1 {worker.pid}"], check=True)
+    assert [int(next(batches)[0][0, 0]) for _ in range(20)] == list(range(1, 21))
+    worker.terminate()
+    worker.join(30)
+    assert worker.exitcode == 0
 
 
 def test_listed_labels_spare_reading_every_sample(load):

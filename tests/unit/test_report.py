@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
+from decentsgd.phrases import size_text
 from decentsgd.plotting import pyplot
-from decentsgd.reporting import curves, table
+from decentsgd.reporting import curves
 from decentsgd.reporting.command import main
 from decentsgd.reporting.runs import read_run
 
@@ -128,7 +129,7 @@ def test_values_that_a_line_lacks_are_dashes(report, tmp_path):
     ("count", "shown"), [(0, "0 B"), (999, "999 B"), (999_600, "1 MB"), (12_340_000_000, "12.3 GB")]
 )
 def test_bytes_are_shown_in_decimal_units(count, shown):
-    assert table.show_bytes(count) == shown
+    assert size_text(count) == shown
 
 
 @pytest.mark.parametrize(("sent", "scale"), [(1_000_000, "linear"), (1000, "log"), (0, "linear")])
