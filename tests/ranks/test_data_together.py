@@ -73,7 +73,7 @@ def test_a_writer_keeps_answering_so_that_a_long_download_is_no_timeout(comm, sh
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize(
-    ("odd", "message"), [(0, "rank 2: cannot read"), (150, "rank 2 has 150 . 50 samples")]
+    ("odd", "message"), [(0, "rank 2: cannot read"), (150, "rank 2 has 150 . 50 examples")]
 )
 def test_a_bad_copy_on_one_rank_is_reported_on_all(comm, shared_path, downloads, odd, message):
     root = shared_path / f"copies-{odd}" / str(comm.rank)
