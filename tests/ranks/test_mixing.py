@@ -91,7 +91,8 @@ def test_a_step_allocates_and_pickles_nothing(comm, monkeypatch, options, memory
     gossip = Gossip(Vector(2**20), comm=comm, **options)
     for _ in range(3):
         gossip.step()
-    with monkeypatch.context() as patch, torch.profiler.profile(profile_memory=True) as profile:
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
+    with monkeypatch.context() as patch, profiler as profile:
         patch.setattr(pickle, "dumps", None)
         torch.empty(25)  # shows that the profiler sees allocations
         for _ in range(3):
