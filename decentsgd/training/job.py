@@ -15,7 +15,7 @@ import decentsgd
 from decentsgd import data as datasets
 from decentsgd import models
 from decentsgd.errors import InputError
-from decentsgd.training import methods, resuming, summaries, tuning
+from decentsgd.training import methods, resuming, stability, summaries, tuning
 from decentsgd.training.batches import Dealer, seed_generators
 from decentsgd.training.checkpoints import Checkpoints, Manifest
 from decentsgd.training.command_line import Request
@@ -142,6 +142,8 @@ class _Assembly:
             lambda: methods.build_method(options, learner, graph, rule, schedule, chosen.piece_bytes)
         )
         self.opened.callback(method.mixer.close)
+        if (gossip := method.gossip) is not None:
+            self.notes += self._once(lambda: stability.notes(options, gossip.schedule))
         training = Training(
             options=options,
             tuning=dataclasses.replace(chosen, balance=learner.balance),

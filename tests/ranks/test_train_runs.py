@@ -267,3 +267,9 @@ def test_training_and_resuming_on_a_gpu(comm, shared_path, flags):
     toys.train(comm, shared_path, *flags, "--epochs", "4", "--resume")
     assert toys.metrics(shared_path)[-1]["test_acc"] > 60
     assert all(value.device.type == "cpu" for value in toys.weights(shared_path).values())
+
+
+@pytest.mark.ranks(2)
+def test_quasi_global_momentum_with_rare_mixing_gets_a_note(comm, shared_path, capsys):
+    toys.train(comm, shared_path, "--optimizer", "qgm", "--budget", "0.02", "--epochs", "1")
+    assert toys.printed(comm, capsys)[0].count("note: quasi-global momentum drives the ranks apart") == 1
