@@ -18,14 +18,15 @@ class Choco(Algorithm):
 
     `compressor` is topk:FRACTION, randk:FRACTION, sign or qsgd:LEVELS. Constant weights cost two model
     copies. Changing weights need estimates for each edge: two copies for each neighbour, and one more.
+    Without `gamma`, γ is 0.1, or less where the compression is so strong that 0.1 would diverge.
     """
 
     compressor: str = "topk:0.1"
-    gamma: float = 0.1
+    gamma: float | None = None
 
     def __post_init__(self) -> None:
         self._q = build_compressor(self.compressor)
-        if not (isinstance(self.gamma, int | float) and 0 < self.gamma <= 1):
+        if self.gamma is not None and not (isinstance(self.gamma, int | float) and 0 < self.gamma <= 1):
             raise InputError(f"choco's gamma must be above 0 and at most 1, not {self.gamma!r}")
 
     def initial_state(self, x: Tensor, constant: bool) -> dict[str, Any]:
@@ -34,21 +35,22 @@ class Choco(Algorithm):
         return {"origin": x.clone(), "edges": {}}
 
     def update(self, x: Tensor, neighbours: Neighbours) -> None:
+        gamma = self.gamma or min(0.1, self._q.stable_gamma(len(x)))
         if "pull" in neighbours.state:
-            self._with_running_sum(x, neighbours)
+            self._with_running_sum(x, neighbours, gamma)
         else:
-            self._edge_by_edge(x, neighbours)
+            self._edge_by_edge(x, neighbours, gamma)
 
-    def _with_running_sum(self, x: Tensor, neighbours: Neighbours) -> None:
+    def _with_running_sum(self, x: Tensor, neighbours: Neighbours, gamma: float) -> None:
         estimate, pull = neighbours.state["estimate"], neighbours.state["pull"]  # pull = Σ w (x̂_j − x̂_i)
         message = self._q.pack(x - estimate, neighbours.sizes, neighbours.random)
         self._q.add_(estimate, message, neighbours.sizes)
         self._q.add_(pull, message, neighbours.sizes, -sum(neighbours.weights.values()))
         for peer, theirs in neighbours.exchange(message).items():
             self._q.add_(pull, theirs, neighbours.sizes, neighbours.weights[peer])
-        x.add_(pull, alpha=self.gamma)
+        x.add_(pull, alpha=gamma)
 
-    def _edge_by_edge(self, x: Tensor, neighbours: Neighbours) -> None:
+    def _edge_by_edge(self, x: Tensor, neighbours: Neighbours, gamma: float) -> None:
         """A running sum stalls when the weights change, so each edge keeps both its ends' estimates."""
         if set(neighbours.targets) != set(neighbours.weights):
             raise InputError(
@@ -63,4 +65,4 @@ class Choco(Algorithm):
             mine, theirs = edges[peer]
             self._q.add_(mine, messages[peer], neighbours.sizes)
             self._q.add_(theirs, message, neighbours.sizes)
-            x.add_(theirs - mine, alpha=self.gamma * neighbours.weights[peer])
+            x.add_(theirs - mine, alpha=gamma * neighbours.weights[peer])

@@ -18,6 +18,9 @@ class Compressor(Protocol):
     def add_(self, target: Tensor, message: Tensor, sizes: Sequence[int], weight: float = 1.0) -> None:
         """target += weight · Q(v)."""
 
+    def stable_gamma(self, length: int) -> float:
+        """A step size at which the estimates keep up. It follows the share of v that one message carries."""
+
 
 class TopK:
     """The entries of largest magnitude, as values and integer indices."""
@@ -36,6 +39,9 @@ class TopK:
         indices = indices.view(_index_type(target)).to(target.device)
         target.index_add_(0, indices, values.to(target.device), alpha=weight)
 
+    def stable_gamma(self, length: int) -> float:
+        return self._fraction
+
     def _count(self, v: Tensor) -> int:
         return max(1, int(self._fraction * len(v) + 1e-9))
 
@@ -47,6 +53,9 @@ class TopK:
 
 class RandomK(TopK):
     """Entries chosen at random, not rescaled."""
+
+    def stable_gamma(self, length: int) -> float:
+        return self._fraction / 2
 
     def _choose(self, v: Tensor, count: int, random: np.random.Generator) -> Tensor:
         return torch.from_numpy(random.choice(len(v), count, replace=False, shuffle=False)).to(v.device)
@@ -67,6 +76,9 @@ class Sign:
         ):
             part.add_(sign, alpha=weight * scale)
 
+    def stable_gamma(self, length: int) -> float:
+        return 0.1
+
 
 class QSGD:
     """|v| / ‖v‖₂ rounded at random to one of s levels, and divided by 1 + min(d/s², √d/s) to contract."""
@@ -86,7 +98,7 @@ class QSGD:
             -s, s
         )
         codes = levels.add_(s).numpy().astype(np.uint8 if self._bits <= 8 else np.uint16)
-        unit = norm / s / (1 + min(d / s**2, math.sqrt(d) / s))
+        unit = norm / s / self._divisor(d)
         return _join(torch.tensor([unit], dtype=torch.float64), _pack_bits(codes, self._bits))
 
     def add_(self, target: Tensor, message: Tensor, sizes: Sequence[int], weight: float = 1.0) -> None:
@@ -95,6 +107,12 @@ class QSGD:
             _unpack_bits(bits, self._bits, len(target)).to(target.device, torch.float32).sub_(self._levels)
         )
         target.add_(levels, alpha=weight * unit.item())
+
+    def stable_gamma(self, length: int) -> float:
+        return 0.5 / self._divisor(length)
+
+    def _divisor(self, length: int) -> float:
+        return 1 + min(length / self._levels**2, math.sqrt(length) / self._levels)
 
 
 _COMPRESSORS: dict[str, Callable[..., Compressor]] = {

@@ -117,7 +117,7 @@ def test_choco(comm, compressor, compress, schedule, overlap):
 @pytest.mark.parametrize("compressor", ["randk:0.3", "qsgd:4"])
 def test_choco_with_a_random_compressor(comm, compressor, schedule):
     """The reference is told what each rank sent; unit tests check that against the formula."""
-    rule, model, sent = Choco(compressor), Vector(), []
+    rule, model, sent = Choco(compressor, gamma=0.1), Vector(), []
     pack = rule._q.pack
 
     def recording(v, sizes, random):
@@ -152,6 +152,21 @@ def test_choco_reaches_the_mean_on_a_changing_schedule(comm, compressor):
         gossip.step()
     mean = (0.9 * dense.start(4) + 0.1 * dense.pull(0, 4)).mean(axis=0)
     assert_row(model, [mean] * 4, comm, 1e-8)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("compressor", ["topk:0.01", "randk:0.03", "qsgd:1"])
+def test_chocos_default_step_is_stable_under_strong_compression(comm, compressor):
+    def remaining(rule):
+        model = torch.nn.Linear(2000, 1, bias=False)
+        with Gossip(model, "ring", "fixed", algorithm=rule, comm=comm) as gossip:
+            torch.nn.init.normal_(model.weight, generator=torch.Generator().manual_seed(comm.rank))
+            start = gossip.disagreement()
+            for _ in range(600):
+                gossip.step()
+            return gossip.disagreement() / start
+
+    assert remaining(Choco(compressor)) < 0.01 < remaining(Choco(compressor, gamma=0.1))
 
 
 class OneWayRing(Schedule):
