@@ -11,6 +11,10 @@ from decentsgd.errors import InputError
 @cache
 def load_mpi() -> Any:
     """Return `mpi4py.MPI`. The first call starts MPI."""
+    if fault_tolerant():
+        # After a death, the fence in Open MPI's Finalize now and then waits for ever. The ranks need none:
+        # they agree to leave before they get there.
+        os.environ.setdefault("OMPI_MCA_async_mpi_finalize", "1")
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

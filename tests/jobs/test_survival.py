@@ -55,3 +55,12 @@ def test_a_graph_that_falls_apart_stops_all_survivors_with_a_usable_model():
     report = survivors(3, {"graph": "star"}, {0: 13})
     assert "without rank 0 the graph has fallen into 2 parts" in report["stopped"][1]
     assert report["bias"] == 1.5
+
+
+def test_the_closing_fence_is_switched_off_only_under_fault_tolerance():
+    """With that fence, a few in a hundred jobs that lost a rank hang in Finalize."""
+    script = (
+        "import os; from decentsgd.world import attach; attach();"
+        "print(os.environ.get('OMPI_MCA_async_mpi_finalize'))"
+    )
+    assert [mpirun(1, "-c", script, ulfm=ulfm).stdout.strip() for ulfm in (True, False)] == ["1", "None"]
