@@ -133,14 +133,16 @@ def _end_job(code: int, reason: str | None = None) -> NoReturn:
         os._exit(code)
     # Under ULFM, Abort ends only its caller. A revoked communicator brings each rank here from its next wait.
     # Should one never come, death by a signal is the only exit that the launcher notices.
-    watchdog = threading.Timer(20, os.kill, (os.getpid(), signal.SIGKILL))
-    watchdog.start()
+    # The kernel sends it, because no Python thread runs during Finalize.
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(20)
     assert waiting.roll_call is not None
     waiting.roll_call.comm.Revoke()
     MPI.COMM_WORLD.Revoke()
-    waiting.roll_call.comm.Shrink()
+    leaving = waiting.roll_call.comm.Shrink()
     _close_votes()
-    if not open_votes:
+    if leaving.Agree(not open_votes):  # all or none: Finalize waits for a rank that has merely exited
         MPI.Finalize()
     os._exit(code)
 

@@ -81,6 +81,27 @@ def test_a_failure_ends_a_job_that_survives_deaths(failure):
     assert job.returncode != 0 and job.stderr.count("ending the job") == 1 and "rank 1" in job.stderr
 
 
+@pytest.mark.openmpi
+def test_a_failure_ends_the_job_while_one_rank_alone_has_a_vote_open():
+    script = """
+import time
+from decentsgd.transport.membership import Membership
+from decentsgd.transport.waiting import wait_until
+from decentsgd.world import attach
+comm = attach()
+membership = Membership(comm.Dup(), 60, survive=True)
+membership.vote(False).result("")
+if comm.rank == 2:
+    membership.vote(False)
+if comm.rank == 1:
+    time.sleep(0.5)
+    1 / 0
+wait_until(lambda: False, 60, "")
+"""
+    job = mpirun(3, "-c", script, ulfm=True, timeout=60)
+    assert job.returncode == 1 and "rank 1 failed with ZeroDivisionError" in job.stderr
+
+
 @pytest.mark.parametrize(
     ("variable", "fix"), [("WORLD_SIZE", "mpirun -np 4"), ("SLURM_STEP_NUM_TASKS", "--mpi=pmix")]
 )
