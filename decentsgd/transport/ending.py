@@ -5,7 +5,6 @@ import builtins
 import os
 import signal
 import sys
-import threading
 import time
 from array import array
 from types import TracebackType
@@ -17,7 +16,9 @@ from decentsgd.transport.membership import open_votes
 from decentsgd.transport.mpi import fault_tolerant, is_death, is_revoked, load_mpi
 
 _GRACE_S = 3.0  # how long a failing rank waits to see whether all ranks are leaving anyway
+_LAST_CALL_S = 20.0  # and how long for the others to notice that a fault-tolerant job has failed
 _exit_code: object = None
+_last_comm: Any = None  # kept for that alone, so that no earlier agreement can be open on it
 
 
 class _Exit(SystemExit):
@@ -34,9 +35,11 @@ class _Exit(SystemExit):
 
 def install(comm: Any) -> None:
     """Make an uncaught exception or a non-zero exit end all ranks. Collective; the first call counts."""
+    global _last_comm
     if waiting.roll_call is not None or comm.size == 1:
         return
     waiting.roll_call = waiting.RollCall(comm)
+    _last_comm = comm.Dup() if fault_tolerant() else None
     report, pid = sys.excepthook, os.getpid()
 
     def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -131,20 +134,20 @@ def _end_job(code: int, reason: str | None = None) -> NoReturn:
         MPI.COMM_WORLD.Abort(code)
         time.sleep(10)  # MPICH's Abort can return before the launcher has acted on it
         os._exit(code)
-    # Under ULFM, Abort ends only its caller. A revoked communicator brings each rank here from its next wait.
-    # Should one never come, death by a signal is the only exit that the launcher notices.
-    # The kernel sends it, because no Python thread runs during Finalize.
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(20)
+    # Under ULFM, Abort ends only its caller. A revoked communicator brings each rank here from its next wait,
+    # and all exit together. They do not finalize: that hangs while any of them has an agreement open.
     assert waiting.roll_call is not None
     waiting.roll_call.comm.Revoke()
     MPI.COMM_WORLD.Revoke()
-    leaving = waiting.roll_call.comm.Shrink()
-    _close_votes()
-    if leaving.Agree(not open_votes):  # all or none: Finalize waits for a rank that has merely exited
-        MPI.Finalize()
-    os._exit(code)
+    deadline, flag = time.monotonic() + _LAST_CALL_S, array("i", [0])
+    try:
+        request = _last_comm.Iagree(flag)
+        while not request.Test():
+            if time.monotonic() > deadline:  # death by a signal is the only exit that the others notice
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(0.005)
+    finally:  # an agreement that notices a dead rank ends in an error
+        os._exit(code)
 
 
 def _flush() -> None:
