@@ -26,6 +26,7 @@ BACKENDS = ("mpi", "gloo", "nccl")
 NCCL_OR_GLOO = "nccl or gloo"  # as a backend: the first of the two that works on these ranks
 _LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915  # Linux: the IPv4 address of an interface
+_retired: list[dist.ProcessGroup] = []
 
 
 def open_group(
@@ -58,9 +59,12 @@ def open_group(
 def close_group(group: dist.ProcessGroup) -> None:
     """Release a group made by `open_group`, once all of its transfers are complete."""
     _world.pg_group_ranks.pop(group, None)
-    # Before torch 2.7 a group has no shutdown and closes its sockets when it is collected.
     if hasattr(group, "shutdown"):
         group.shutdown()
+    elif not isinstance(group, MpiGroup):
+        # torch 2.6 collects a gloo group with the GIL held, and deadlocks if a worker thread still needs it
+        # to free the last tensor. So the group stays, with its sockets, until the process ends.
+        _retired.append(group)
 
 
 def _choose(backends: Sequence[str], gpus: Sequence[str | None]) -> str:
