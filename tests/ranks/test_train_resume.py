@@ -224,6 +224,8 @@ def test_a_run_folder_of_format_1_still_resumes(comm, shared_path):
     toys.train(comm, out, *flags, "--resume", "--epochs", "3")
     assert toys.metrics(out)[:2] == toys.metrics(fixture)
     assert toys.metrics(out)[2]["train_loss"] < toys.metrics(fixture)[0]["train_loss"]
-    if comm.size == 2:  # Other processors round differently, so this is close and not equal.
+    # Another torch may draw other dropout masks. Other processors round differently: close, and not equal.
+    written_with = json.loads((fixture / "config.json").read_text())["versions"]["torch"]
+    if comm.size == 2 and torch.__version__.partition("+")[0] == written_with:
         straight = toys.train(comm, shared_path / "straight", *flags, "--epochs", "3")
         torch.testing.assert_close(toys.weights(out), toys.weights(straight), rtol=1e-3, atol=1e-4)
