@@ -20,7 +20,7 @@ for way in "$@"; do
   case $way in
     wheel) package="${wheel}[mpich]" ;;
     sdist) package="${sdist}[mpich]" ;;
-    git) package="decentsgd[mpich] @ git+file://$repository" ;;
+    git) package="decentsgd[mpich] @ git+file://localhost$repository" ;;
     system-mpi)
       package=$wheel launcher=(mpirun)
       if [[ $(mpirun --version) == *"Open MPI"* || $(mpirun --version) == *OpenRTE* ]]; then
