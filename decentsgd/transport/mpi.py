@@ -1,8 +1,11 @@
 """Loading the MPI library, and asking what it can do."""
 
+import contextlib
 import ctypes
 import os
+import re
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from decentsgd.errors import InputError
@@ -21,7 +24,19 @@ def load_mpi() -> Any:
         raise InputError(
             "no MPI library was found; load your site's MPI module, or run `pip install mpich`"
         ) from error
+    _unlink_mpich_memory()
     return MPI
+
+
+def _unlink_mpich_memory() -> None:
+    """MPICH 5 names a host's shared memory after the job and step, and removes it only in Finalize.
+
+    Slurm gives a requeued job the same numbers, so after a kill its MPI_Init would meet the old queues
+    and fail. Every rank of the host has mapped the file once MPI has started, and needs the name no more.
+    """
+    with contextlib.suppress(OSError):  # no /proc, or another rank was first
+        for path in set(re.findall(rb"/dev/shm/mpich_shm_\w+", Path("/proc/self/maps").read_bytes())):
+            os.unlink(path)
 
 
 def switch(name: str) -> bool | None:

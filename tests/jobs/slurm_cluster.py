@@ -1,4 +1,4 @@
-"""A real one-node Slurm in namespaces of its own: it opens no port on the machine and leaves no process."""
+"""A real one-node Slurm in namespaces of its own: it opens no port on the machine and leaves nothing."""
 
 import contextlib
 import os
@@ -47,6 +47,7 @@ OTHER_FILES = {
 BOOT = """
 set -e
 hostname localhost
+mount -t tmpfs shm /dev/shm  # job ids repeat from cluster to cluster, and MPICH names its memory after them
 ip link set lo up
 ip address add 127.0.0.2/8 dev lo  # getaddrinfo wants to see an address besides 127.0.0.1
 mkdir state spool

@@ -1,6 +1,7 @@
 """One rank's failure ends a user's whole job, and a wrong launch is refused."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -45,6 +46,18 @@ def python(code, **env):
 def test_a_failure_on_one_rank_ends_the_job(failure, message):
     job = mpirun(2, "-c", BARRIER.format(failure=failure))
     assert job.returncode != 0 and message in job.stderr
+
+
+def test_a_killed_job_leaves_none_of_mpichs_shared_memory():
+    script = (
+        "import os; from decentsgd.world import attach; comm = attach();"
+        "print(*(line for line in open('/proc/self/maps') if 'mpich_shm' in line), flush=True);"
+        "comm.Barrier(); os.kill(os.getpid(), 9)"
+    )
+    mapped = set(re.findall(r"/dev/shm/mpich_shm_[0-9a-f]{1,8}_0", mpirun(2, "-c", script).stdout))
+    if not mapped:
+        pytest.skip("only MPICH 5 keeps such a file")
+    assert not [path for path in mapped if os.path.exists(path)]
 
 
 def test_a_caught_exit_and_a_clean_one_end_nothing():

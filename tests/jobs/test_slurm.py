@@ -18,8 +18,21 @@ def slurm():
         yield cluster
 
 
-def test_a_signalled_job_saves_requeues_itself_and_finishes(slurm, tmp_path):
-    flags = ["--epochs", "4", "--batch-size", "32"]
+def warn(slurm, job, folder):
+    """The job saves and requeues itself."""
+    slurm.run("scancel", "--signal=USR1", job)
+
+
+def kill_and_requeue(slurm, job, folder):
+    """The ranks cannot clean up, and come back on the same node with the same job and step id."""
+    slurm.run("scancel", "--signal=KILL", f"{job}.0")
+    assert slurm.ended(job, folder)["JobState"] == "FAILED"
+    slurm.run("scontrol", "requeue", job)
+
+
+@pytest.mark.parametrize("interrupt", [warn, kill_and_requeue])
+def test_an_interrupted_job_starts_again_and_finishes(slurm, tmp_path, interrupt):
+    flags = ["--epochs", "8", "--batch-size", "32"]
     job = slurm.submit("-n", "2", LAUNCH / "train.sbatch", *flags, cwd=tmp_path)
     run = tmp_path / "runs" / f"slurm-{job}"
     metrics = run / "metrics.jsonl"
@@ -29,12 +42,12 @@ def test_a_signalled_job_saves_requeues_itself_and_finishes(slurm, tmp_path):
 
     slurm.wait_for(training_or_over, "the first epoch", logs=tmp_path)
     assert metrics.exists(), output(tmp_path)
-    slurm.run("scancel", "--signal=USR1", job)
+    interrupt(slurm, job, tmp_path)
 
     record = slurm.ended(job, tmp_path)
     assert (record["JobState"], record["Restarts"]) == ("COMPLETED", "1"), output(tmp_path)
     lines = [json.loads(line) for line in metrics.read_text().splitlines()]
-    assert [(line["epoch"], line["ranks"]) for line in lines] == [(1, 2), (2, 2), (3, 2), (4, 2)]
+    assert [(line["epoch"], line["ranks"]) for line in lines] == [(epoch, 2) for epoch in range(1, 9)]
     assert lines[-1]["test_acc"] > 60
     assert (run / "model.pt").exists()
 
@@ -84,4 +97,4 @@ def test_a_dead_rank_fails_the_job_instead_of_hanging_it(slurm, tmp_path):
     job = slurm.submit("-n", "2", wait, LAUNCH / "train.sbatch", cwd=tmp_path)
     record = slurm.ended(job, tmp_path)
     assert (record["JobState"], record["Restarts"]) == ("FAILED", "0")
-    assert len(starts(tmp_path)) == 1
+    assert len(starts(tmp_path)) == 1, output(tmp_path)
