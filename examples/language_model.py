@@ -2,6 +2,8 @@
 
 pip install transformers
 mpirun -np 2 python examples/language_model.py --text README.md --out runs/language-model
+
+Autocast is on by default only on a GPU: a CPU without bf16 instructions is many times slower with it.
 """
 
 import argparse
@@ -15,8 +17,9 @@ import decentsgd
 LENGTH, BATCH, ACCUMULATE = 64, 2, 2
 
 
-def main(name: str, text: Path, out: Path, steps: int, lr: float) -> None:
+def main(name: str, text: Path, out: Path, steps: int, lr: float, autocast: bool | None) -> None:
     world = decentsgd.init()
+    autocast = world.device.type == "cuda" if autocast is None else autocast
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokens = torch.tensor(tokenizer(text.read_text(encoding="utf-8"), verbose=False).input_ids)
     sequences = tokens.unfold(0, LENGTH, LENGTH).to(world.device)
@@ -27,7 +30,7 @@ def main(name: str, text: Path, out: Path, steps: int, lr: float) -> None:
     gossip = decentsgd.Gossip(model, overlap=True, wire_dtype=torch.bfloat16)
 
     def loss_on(batch: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(world.device.type, torch.bfloat16):
+        with torch.autocast(world.device.type, torch.bfloat16, enabled=autocast):
             return model(input_ids=batch, labels=batch).loss
 
     def report(when: str) -> None:
@@ -61,4 +64,5 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("runs/language-model"))
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--autocast", action=argparse.BooleanOptionalAction)
     main(**vars(parser.parse_args()))

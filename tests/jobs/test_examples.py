@@ -40,9 +40,8 @@ def test_a_language_model_is_tuned_and_saved(tmp_path):
     AutoModelForCausalLM.from_config(config).save_pretrained(tiny)
     text.write_text(" ".join(words * 100))
 
-    example(
-        2, "language_model.py", "--model", tiny, "--text", text, "--out", out, "--lr", 0.01, "--steps", 30
-    )
+    flags = ["--model", tiny, "--text", text, "--out", out, "--lr", 0.01, "--steps", 30, "--autocast"]
+    example(2, "language_model.py", *flags)
     model = AutoModelForCausalLM.from_pretrained(out)
     assert model(torch.arange(6)[None]).logits.argmax(dim=-1).tolist() == [[1, 2, 3, 4, 5, 0]]
     assert model.lm_head.weight is model.transformer.wte.weight
