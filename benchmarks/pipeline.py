@@ -23,6 +23,7 @@ from reporting import Row, publish, table, target
 
 STAGES, BLOCKS = 2, 8
 WHOLE, PIECES = "unsplit, whole batch", "unsplit, micro-batches"
+APART = "both stages at once, without messages"
 OURS, THEIRS = "decentsgd 1F1B, MPI", "torch.distributed.pipelining 1F1B, gloo"
 
 Contender = tuple[nn.Module, Callable[[], object]]  # this rank's layers, and what fills in their gradients
@@ -41,21 +42,25 @@ def contenders(job: harness.Job, options: argparse.Namespace) -> dict[str, Conte
         )
         return nn.Sequential(*blocks)
 
-    def unsplit(pieces: int) -> Contender:
-        net = model() if job.rank == 0 else nn.Sequential()
+    def own_stage() -> nn.Sequential:
+        return model()[job.rank * BLOCKS // STAGES : (job.rank + 1) * BLOCKS // STAGES]
 
+    def local(net: nn.Module, pieces: int) -> Contender:
         def backward() -> None:
             for inputs, targets in zip(x.chunk(pieces), y.chunk(pieces), strict=True):
                 (mse_loss(net(inputs), targets) / pieces).backward()
 
-        return net, backward if job.rank == 0 else lambda: None
+        return net, backward
+
+    def unsplit(pieces: int) -> Contender:
+        return local(model(), pieces) if job.rank == 0 else (nn.Sequential(), lambda: None)
 
     def ours(schedule: str, backend: str) -> Contender:
         pipe = Pipeline(model(), STAGES, count, schedule, backend=backend, device="cpu")
         return pipe.module, lambda: pipe.train_step(x, y, mse_loss)
 
     def theirs() -> Contender:
-        part = model()[job.rank * BLOCKS // STAGES : (job.rank + 1) * BLOCKS // STAGES]
+        part = own_stage()
         stage = PipelineStage(part, job.rank, STAGES, torch.device("cpu"))
         schedule = Schedule1F1B(stage, count, loss_fn=mse_loss)
         return part, (lambda: schedule.step(x)) if job.rank == 0 else (lambda: schedule.step(target=y))
@@ -63,6 +68,7 @@ def contenders(job: harness.Job, options: argparse.Namespace) -> dict[str, Conte
     return {
         WHOLE: unsplit(1),
         PIECES: unsplit(count),
+        APART: local(own_stage(), count),
         OURS: ours("1f1b", "mpi"),
         "decentsgd 1F1B, gloo": ours("1f1b", "gloo"),
         "decentsgd GPipe, MPI": ours("gpipe", "mpi"),
@@ -89,7 +95,7 @@ def measure(job: harness.Job, options: argparse.Namespace) -> Iterator[Row]:
     for label, (module, _) in field.items():
         for name, parameter in module.named_parameters():
             error = float((parameter.grad - expected[name]).norm() / expected[name].norm())
-            if not error < 1e-3:
+            if label != APART and not error < 1e-3:
                 raise RuntimeError(f"{label}: the gradient of {name} is off by {error:.2g} of its norm")
         low, median, high = statistics.quantiles(seconds[label][options.warm_up :], n=4)
         yield {"label": label, "ms": 1e3 * median, "low_ms": 1e3 * low, "high_ms": 1e3 * high}
@@ -100,7 +106,7 @@ def main() -> None:
     parser.add_argument("--microbatches", type=int, default=8, help="micro-batches in a step (8)")
     parser.add_argument("--rows", type=int, default=256, help="rows in a micro-batch (256)")
     parser.add_argument("--width", type=int, default=512, help="width of the eight blocks (512)")
-    parser.add_argument("--steps", type=int, default=15, help="timed steps (15)")
+    parser.add_argument("--steps", type=int, default=40, help="timed steps (40)")
     parser.add_argument("--warm-up", type=int, default=2, help="untimed steps before them (2)")
     options = parser.parse_args()
     if options.only:
@@ -111,7 +117,8 @@ def main() -> None:
 
     ms = {row["label"]: row["ms"] for row in rows}
     unsplit = min(ms[WHOLE], ms[PIECES])
-    limit = (options.microbatches + STAGES - 1) / (options.microbatches * STAGES)
+    stretch = (options.microbatches + STAGES - 1) / options.microbatches  # filling and draining
+    limit, floor = stretch / STAGES, stretch * ms[APART] / unsplit
     lines = [
         (
             row["label"],
@@ -135,6 +142,7 @@ def main() -> None:
         f"Forward and backward through {BLOCKS} blocks of width {options.width}, in {options.microbatches} "
         f"micro-batches of {options.rows} rows; medians of {options.steps} steps.",
         table(["", "ms a step", "quartiles", "share of unsplit"], lines),
+        f"With free messages and an even pace, these cores would allow a share of {floor:.2f}.",
         "\n".join(targets),
     ]
     publish("pipeline", "Pipeline stages", paragraphs, rows)

@@ -119,9 +119,12 @@ def layers(options):
 
     for name in ("lenet", "mlp", "res", "VGG", "resnet18", "resnet50"):
         model, x, y = setting(name, options.batch_size)
-        profile = profile_layers(model, x, y)
-        step_s = median(timed(backward, model, x, y) for _ in range(max(5, int(0.5 / profile.step_s))))
-        yield near(f"{name}: layer sum / unprofiled step", profile.layer_sum_s, step_s, 15)
+        sums, steps = [], []
+        for _ in range(5):  # in turns, so that a change of the machine's speed reaches both
+            profile = profile_layers(model, x, y)
+            sums.append(profile.layer_sum_s)
+            steps += [timed(backward, model, x, y) for _ in range(max(3, int(1 / profile.step_s)))]
+        yield near(f"{name}: layer sum / unprofiled step", median(sums), median(steps), 15)
 
 
 def steps(options):

@@ -18,7 +18,9 @@ from decentsgd.plotting import pyplot
 from harness import Job, Row
 from hosts import interface_bytes
 
-GOSSIP, GLOO = LABELS = "gossip", "gloo all-reduce"
+PIECE_BYTES = {"gossip": None, "gossip, 60 kB pieces": 60_000}
+GLOO = "gloo all-reduce"
+LABELS = (*PIECE_BYTES, GLOO)
 
 
 @contextmanager
@@ -28,7 +30,8 @@ def mixer(label: str, size: int, comm: Any, group: dist.ProcessGroup) -> Iterato
         flat = torch.zeros(size // 4)
         yield lambda: dist.all_reduce(flat, group=group), all_reduce_bytes(size, comm.size)
     else:
-        with decentsgd.Gossip(torch.nn.Linear(size // 4, 1, bias=False), comm=comm) as gossip:
+        model = torch.nn.Linear(size // 4, 1, bias=False)
+        with decentsgd.Gossip(model, piece_bytes=PIECE_BYTES[label], comm=comm) as gossip:
             yield gossip.step, size
 
 
@@ -81,22 +84,24 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--ranks", type=int, default=16, choices=(2, 4, 8, 16), help="the most hosts (16)")
     parser.add_argument("--mb", type=float, default=2, help="the smaller model; the other is 10 times it (2)")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps of each case (3)")
+    parser.add_argument("--steps", type=int, default=7, help="timed steps of each case (7)")
     parser.add_argument("--rate", default="100mbit", help="of each link, as tc writes it (100mbit)")
     options = parser.parse_args()
     harness.check_choice(LABELS, options)
     rows = harness.run(measure, options, ranks=options.ranks, rate=options.rate)
 
-    def spread(key: str) -> float | None:
-        values = [row[key] for row in rows if row["label"] == GOSSIP]
+    def spread(label: str, key: str) -> float | None:
+        values = [row[key] for row in rows if row["label"] == label]
         return max(values) / min(values) if values else None
 
     targets = [
-        reporting.target(f"{name} flat within 20 % (largest over smallest)", spread(key), lambda x: x <= 1.2)
-        for name, key in [("Time per byte", "ms_per_mb"), ("Bytes per rank", "copies_sent")]
+        reporting.target(f"{label}: {name} flat within 20 %", spread(label, key), lambda x: x <= 1.2)
+        for label in PIECE_BYTES
+        for name, key in [("time per byte", "ms_per_mb"), ("bytes per rank", "copies_sent")]
     ]
     paragraphs = [
-        f"Median of {options.steps} steps, on the slowest rank. Bytes are the interface's count.",
+        f"Median of {options.steps} steps, on the slowest rank. Bytes are the interface's count. "
+        "A ratio is the largest figure over the smallest.",
         reporting.table(
             ["contender", "hosts", "model, MB", "ms for each MB", "model copies sent by a rank"],
             (

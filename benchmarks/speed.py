@@ -15,7 +15,7 @@ from hosts import unavailable
 # Each script, with the flags that shrink it to a check that it still runs.
 BENCHMARKS = {
     "mixing": "--samples 3",
-    "training_step": "--steps 1 --rate 10gbit",
+    "training_step": "--steps 1 --rounds 1 --rate 10gbit",
     "time_to_accuracy": "--ranks 2 --rate 10gbit --goal 60 --cap 1 --ddp-cap 1",
     "stragglers": "--ranks 2 --steps 8 --compute-ms 2",
     "memory": "--width 400",

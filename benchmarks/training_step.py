@@ -1,6 +1,7 @@
 """A training step of ResNet-18 on 32x32 images, batch 16, on two hosts. Every family gets two settings."""
 
 import argparse
+import statistics
 import time
 from collections.abc import Iterator
 
@@ -56,20 +57,25 @@ def step_ms(job: Job, contender: Contender, steps: int, batch_size: int) -> floa
 
 def measure(job: Job, options: argparse.Namespace) -> Iterator[Row]:
     steps = WARM_UP + options.steps
-    for contender in harness.chosen(CONTENDERS, options):
-        contender.start(resnet18())
-        job.barrier()
-        counter = interface_bytes()
-        ms = step_ms(job, contender, options.steps, batch_size=16)
-        sent = job.traffic_since(counter)
-        job.check_traffic(contender, steps, sent)
-        contender.close()
-        yield {**harness.describe(contender), "ms": ms, "mb": sent / steps / 1e6}
+    times: dict[Contender, list[float]] = {contender: [] for contender in harness.chosen(CONTENDERS, options)}
+    for _ in range(options.rounds):  # in turns, so that one slow spell decides nothing
+        for contender, samples in times.items():
+            contender.start(resnet18())
+            job.barrier()
+            counter = interface_bytes()
+            samples.append(step_ms(job, contender, options.steps, batch_size=16))
+            sent = job.traffic_since(counter)
+            job.check_traffic(contender, steps, sent)
+            contender.close()
+            if len(samples) == options.rounds:
+                ms = statistics.median(samples)
+                yield {**harness.describe(contender), "ms": ms, "mb": sent / steps / 1e6}
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--steps", type=int, default=10, help="timed steps of each contender (10)")
+    parser.add_argument("--rounds", type=int, default=3, help="turns of each contender (3)")
     parser.add_argument("--rate", default="1gbit", help="of each link, as tc writes it (1gbit)")
     options = parser.parse_args()
     harness.check_contenders(CONTENDERS, options)
@@ -87,9 +93,9 @@ def main() -> None:
         reporting.target("With bf16, at least 2x DDP", speed(bf16, "DDP"), lambda x: x >= 2),
     ]
     paragraphs = [
-        f"Mean of {options.steps} steps after {WARM_UP} to warm up. Bytes are the interface's count for "
-        "a rank, with the warm-up, in which PowerSGD sends two whole gradients. Ratios compare each "
-        "family's best setting.",
+        f"Mean of {options.steps} steps after {WARM_UP} to warm up; the median of {options.rounds} turns. "
+        "Bytes are the interface's count for a rank, with the warm-up, in which PowerSGD sends two whole "
+        "gradients. Ratios compare each family's best setting.",
         reporting.table(
             ["contender", "ms a step", "MB a step"],
             ([row["label"], f"{row['ms']:.0f}", f"{row['mb']:.1f}"] for row in rows),
