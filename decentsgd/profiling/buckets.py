@@ -82,7 +82,8 @@ def timeline(gradients: Sequence[Gradient], ends: Sequence[int], link: Link) -> 
 
 def plan_ddp(model: LayerProfile, link: Link) -> DdpPlan:
     """The best buckets, and the step time they give."""
-    gradients = model.gradients
+    # Gossip's prediction starts from the unprofiled step, so DDP must not pay for the profiler's hooks.
+    gradients = [dataclasses.replace(g, ready_s=g.ready_s * model.unprofiled) for g in model.gradients]
     buckets = timeline(gradients, safe_merge(gradients, link), link)
     total = max(1, sum(gradient.size_bytes for gradient in gradients))
     caps = [int(cap) for cap in np.geomspace(total, 1, 4 * total.bit_length())]

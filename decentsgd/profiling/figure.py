@@ -42,6 +42,7 @@ def draw(plan: Plan, path: str) -> None:
         figure, (curves, timeline) = plt.subplots(
             2, figsize=(8, 7), layout="constrained", height_ratios=(4, 3)
         )
+        figure.get_layout_engine().set(hspace=0.06)
         _draw_bandwidth(curves, plan.network)
     _draw_timeline(timeline, plan)
     save_figure(figure, path)
@@ -59,7 +60,7 @@ def _draw_bandwidth(axes: Any, network: NetworkProfile) -> None:
         smooth = np.geomspace(sizes[0], sizes[-1], 200)
         axes.plot(smooth, [size / link.seconds(size) / 1e6 for size in smooth], color=colour, linewidth=1)
         axes.axvline(link.saturation_bytes, color=colour, linestyle=":", linewidth=1)
-    axes.set_title(f"Bandwidth between {network.ranks} ranks (dots: measured; lines: α + βs)")
+    axes.set_title(f"Bandwidth of {network.ranks} ranks (dots: measured; curves: fitted; dotted: saturation)")
     axes.set(xscale="log", xlabel="message size (bytes)", ylabel="bandwidth (MB/s)")
     axes.set_ylim(0, 1.22 * axes.get_ylim()[1])
     axes.legend(loc="upper left", fontsize="small", framealpha=1)
@@ -70,12 +71,13 @@ def _draw_timeline(axes: Any, plan: Plan) -> None:
     durations = [layer.forward_s for layer in model.layers] + [model.loss_s]
     kinds = ["forward"] * len(durations) + ["backward"] * len(model.layers)
     durations += [layer.backward_s for layer in reversed(model.layers)]
+    durations = [duration * model.unprofiled for duration in durations]
     passes = list(zip(kinds, accumulate(durations, initial=0.0), durations, strict=False))
 
     def compute(end_s: float) -> list[_Span]:
         return [*passes, ("optimizer", end_s - model.optimizer_s, model.optimizer_s)]
 
-    alone = compute(model.layer_sum_s + model.optimizer_s)
+    alone = compute(model.compute_s)
     rows = {"compute": alone}
     if plan.ddp and plan.gossip:
         rows = {
@@ -84,7 +86,9 @@ def _draw_timeline(axes: Any, plan: Plan) -> None:
                 ("all-reduce bucket", b.start_s, b.done_s - b.start_s) for b in plan.ddp.buckets
             ],
             "gossip: compute": alone,
-            "gossip: one exchange,\noverlapped": [("exchange", 0.0, plan.gossip.exchange_s)],
+            f"gossip: one exchange,\noverlapped ({1000 * plan.gossip.exchange_s:,.2f} ms)": [
+                ("exchange", 0.0, plan.gossip.exchange_s)
+            ],
         }
     handles = {}
     for row, spans in enumerate(rows.values()):

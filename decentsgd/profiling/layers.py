@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from statistics import median
@@ -64,7 +65,7 @@ def profile_layers(
         )
         for index, ((name, module), held) in enumerate(zip(step.layers, step.parameter_bytes(), strict=True))
     ]
-    return LayerProfile(
+    profile = LayerProfile(
         device=device.type,
         sequential=step.sequential,
         parameter_shapes=parameter_shapes(model),
@@ -74,8 +75,9 @@ def profile_layers(
         optimizer_s=optimizer_s,
         copy_s=copy_s,
         layers=tuple(layer for layer in layers if layer.calls or layer.parameter_bytes),
-        gradients=_gradients(model, traces),
+        gradients=(),
     )
+    return dataclasses.replace(profile, gradients=_gradients(model, traces, profile.layer_sum_s))
 
 
 def _check_arguments(model: nn.Module, y: Any, loss_fn: Any, repeats: int | None) -> None:
@@ -96,12 +98,14 @@ def _check_arguments(model: nn.Module, y: Any, loss_fn: Any, repeats: int | None
         raise InputError(f"the model must be on one CPU or CUDA device, not {sorted(map(str, devices))}")
 
 
-def _gradients(model: nn.Module, traces: list[Trace]) -> tuple[Gradient, ...]:
+def _gradients(model: nn.Module, traces: list[Trace], total_s: float) -> tuple[Gradient, ...]:
+    """Ready times are medians of shares of a step, so that they lie on the same scale as the layers."""
     parameters = dict(model.named_parameters())
     names = list(traces[-1].ready_s)
     if not names:
         raise InputError("no parameter of the model got a gradient; is the output detached?")
-    medians = (median(trace.ready_s[name] for trace in traces if name in trace.ready_s) for name in names)
+    scaled = [(trace.ready_s, total_s / sum(trace.seconds.values())) for trace in traces]
+    medians = (median(ready[name] * scale for ready, scale in scaled if name in ready) for name in names)
     return tuple(
         Gradient(name, str(parameters[name].dtype).removeprefix("torch."), size_bytes([parameters[name]]), at)
         for name, at in zip(names, accumulate(medians, max), strict=True)

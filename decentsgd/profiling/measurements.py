@@ -83,6 +83,11 @@ class LayerProfile:
         return sum(layer.forward_s + layer.backward_s for layer in self.layers) + self.loss_s
 
     @property
+    def unprofiled(self) -> float:
+        """The factor that takes the profiler's error out of a time that it measured."""
+        return self.step_s / self.layer_sum_s if self.layer_sum_s else 1.0
+
+    @property
     def compute_s(self) -> float:
         """A whole training step without communication."""
         return self.step_s + self.optimizer_s

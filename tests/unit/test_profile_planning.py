@@ -108,13 +108,20 @@ def test_buckets_are_as_good_as_brute_force(seed):
 
     best = min(arrival(edges) for parts in range(1, count + 1) for edges in all_cuts(count, parts))
     gradients = tuple(Gradient(str(i), "float32", sizes[i], ready[i]) for i in range(count))
-    profile = model(gradients=gradients, step_s=ready[-1], optimizer_s=2.0, trainable_bytes=1)
+    profile = model(gradients=gradients, layers=(), loss_s=ready[-1], step_s=ready[-1], optimizer_s=2.0)
+    profile = dataclasses.replace(profile, trainable_bytes=1)
     ddp = partition(profile, network(line(alpha, beta))).ddp
     assert arrival([0, *best_merge(gradients, line(alpha, beta))]) == pytest.approx(best)
     planned = arrival([0, *accumulate(len(bucket.gradients) for bucket in ddp.buckets)])
     assert planned <= 1.02 * best
     assert ddp.step_s == pytest.approx(planned + 2.0)
     assert all(bucket.start_s >= ready[int(bucket.start_after)] for bucket in ddp.buckets)
+
+
+def test_ddp_is_not_charged_for_the_profilers_hooks():
+    # The layers add up to 1 s, but a step without hooks takes 0.8. Both methods send 100 bytes in 0.1 s.
+    plan = partition(model(step_s=0.8), network(line(0, 0.001)))
+    assert (plan.ddp.step_s, plan.gossip.blocking_step_s) == pytest.approx((0.9, 0.9))
 
 
 def test_buckets_leave_room_for_a_slower_backward_pass():
