@@ -8,7 +8,7 @@ from pathlib import Path
 from decentsgd.errors import InputError
 from decentsgd.plotting import save_figure
 from decentsgd.reporting import curves, table
-from decentsgd.reporting.runs import read_run
+from decentsgd.reporting.runs import read_run, runs_in
 
 _KEY = """\
 test: accuracy of the averaged model. own: mean accuracy of the ranks' own models.
@@ -23,7 +23,9 @@ def main(argv: Sequence[str]) -> int:
         epilog=_KEY,
         allow_abbrev=False,
     )
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a folder that train wrote")
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="RUN", help="a folder that train wrote, or a folder of such"
+    )
     parser.add_argument(
         "--target",
         type=float,
@@ -50,7 +52,7 @@ def _report(folders: Sequence[Path], target: float | None, own: bool, plot: str 
         raise InputError(
             f"--target {target:g} is not an accuracy in per cent above 1; write it as in --target 85"
         )
-    runs = [read_run(folder) for folder in folders]
+    runs = [read_run(run) for folder in folders for run in runs_in(folder)]
     for run in runs:
         if run.damaged_lines:
             print(

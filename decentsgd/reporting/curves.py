@@ -57,4 +57,9 @@ def draw(runs: Sequence[Run], target: float | None, own: bool) -> Any:
         panel.grid(alpha=0.3)
         if target is not None:
             panel.axhline(target, color="grey", linewidth=1, linestyle="--")
+    if target is not None:
+        place = by_epoch.get_yaxis_transform()
+        by_epoch.text(
+            0.98, target, f"target {target:g} %", transform=place, ha="right", va="top", color="grey"
+        )
     return figure

@@ -1,6 +1,7 @@
 """Words that tell runs apart."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,11 @@ def names(runs: Sequence[Run]) -> list[str]:
 
 
 def setups(runs: Sequence[Run]) -> list[str]:
-    """Each run's method, followed by the other options in which the runs differ."""
+    """Each run's method, followed by the other options that set it apart from most runs."""
     keys = dict.fromkeys(key for run in runs for key in run.options)
-    differing = [
-        key for key in keys if key not in _METHOD + _WITHOUT_EFFECT_ON_RESULTS and _differs(key, runs)
-    ]
+    columns = [_apart(key, runs) for key in keys if key not in _METHOD + _WITHOUT_EFFECT_ON_RESULTS]
     return [
-        ", ".join(filter(None, [*_method(run), *(_option(key, run.options.get(key)) for key in differing)]))
-        for run in runs
+        ", ".join(filter(None, [*_method(run), *words])) for run, *words in zip(runs, *columns, strict=True)
     ]
 
 
@@ -38,12 +36,14 @@ def _method(run: Run) -> list[str]:
     return [name, Path(str(graph or "")).name, "" if budget in (None, 1) else f"budget {budget}"]
 
 
-def _differs(key: str, runs: Sequence[Run]) -> bool:
-    """An option that only some runs use, such as a baseline's unused `wire`, is not yet a difference."""
-    values = [run.options.get(key) for run in runs]
-    if key in _NONE_WHERE_UNUSED:
-        values = [value for value in values if value is not None]
-    return any(value != values[0] for value in values)
+def _apart(key: str, runs: Sequence[Run]) -> list[str]:
+    """Each run's words for this option, or none where most runs have the same."""
+    words = [_option(key, run.options.get(key)) for run in runs]
+    # An option that only some runs use, such as a baseline's unused `wire`, is not yet a difference.
+    counts = Counter(word for word in words if word or key not in _NONE_WHERE_UNUSED)
+    if "" in counts:  # a switch that is off has no words, so those that have it on must all say so
+        return words
+    return ["" if 2 * counts[word] > counts.total() else word for word in words]
 
 
 def _option(key: str, value: Any) -> str:

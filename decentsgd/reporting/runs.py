@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,13 @@ class Run:
     options: dict[str, Any]
     epochs: list[Epoch]
     damaged_lines: list[int]
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The runs directly inside a folder that is not one itself; else the folder."""
+    if os.path.exists(folder / "config.json"):
+        return [folder]
+    return sorted(metrics.parent for metrics in folder.glob("*/metrics.jsonl")) or [folder]
 
 
 def read_run(folder: Path) -> Run:
@@ -81,8 +89,6 @@ def _why_not_a_run(folder: Path) -> str:
         return "there is no such folder"
     if not folder.is_dir():
         return "it is a file; give the folder that train wrote"
-    if any(folder.glob("*/config.json")):
-        return f"it holds runs; compare them with {folder}/*/"
     return "it has no config.json; give the folder that train wrote (its --out)"
 
 

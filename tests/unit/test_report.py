@@ -152,7 +152,23 @@ def test_a_folder_that_is_no_run(refusal, tmp_path):
     assert refusal(tmp_path / "absent") == f"error: {tmp_path}/absent is not a run: there is no such folder"
     assert "it has no config.json" in refusal(tmp_path)
     assert "it is a file" in refusal(tmp_path / "runs/a/metrics.jsonl")
-    assert f"compare them with {tmp_path}/runs/*/" in refusal(tmp_path / "runs")
+
+
+def test_an_option_that_most_runs_share_is_named_only_where_it_differs(report, tmp_path):
+    settings = [(0.1, True), (0.1, True), (0.2, False)]
+    runs = [write_run(tmp_path / str(i), lr=lr, overlap=overlap) for i, (lr, overlap) in enumerate(settings)]
+    assert [row["setup"].removeprefix("MATCHA, graph0, budget 0.5, ") for row in report(*runs)] == [
+        "overlap",
+        "overlap",
+        "lr=0.2",
+    ]
+
+
+def test_a_folder_of_runs_stands_for_them(report, tmp_path):
+    runs = [write_run(tmp_path / name) for name in "ab"]
+    (tmp_path / "saved-model").mkdir()
+    (tmp_path / "saved-model/config.json").write_text('{"model_type": "bert"}')
+    assert report(tmp_path) == report(*runs)
 
 
 @pytest.mark.parametrize(
