@@ -5,6 +5,7 @@ the cause, however long the chain of waiting neighbours that leads to them.
 """
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -17,6 +18,7 @@ _CALL, _WAITING, _EXITED = range(3)  # tags of empty messages
 _SPIN_S = 0.03  # waking from sleep is slow, so a wait begins by polling, while no one else needs the core
 _LONG_S = 0.1  # from here on a wait answers roll calls
 _ANSWER_S = 1.0  # the time that ranks get to answer
+_NOTE_S = 60.0  # a wait for a peer speaks up after this, or after a tenth of a longer timeout
 
 
 class RollCall:
@@ -74,6 +76,7 @@ class RollCall:
 
 
 roll_call: RollCall | None = None  # set by decentsgd.init
+_noted = False
 
 
 def wait_until(
@@ -94,6 +97,8 @@ def wait_until(
             if waited > next_call:
                 roll_call.call(awaited())
                 next_call = waited + min(waited, 5.0)
+                if waited > max(_NOTE_S, timeout / 10):
+                    _note_once(waited, timeout, what, awaited())
         if background:  # beside compute, a yield loses the core for a whole time slice, and each poll costs
             time.sleep(min(max(waited / 2, 1e-4), max(waited / 8, 5e-4), 4e-3))
         elif core_is_free and waited < _SPIN_S:
@@ -113,6 +118,17 @@ def name_ranks(ranks: Iterable[int]) -> str:
     ranks = sorted(set(ranks))
     shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
     return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
+
+
+def _note_once(waited: float, timeout: float, what: str, awaited: Collection[int]) -> None:
+    """Ranks that took different numbers of steps would otherwise sit in silence until the timeout."""
+    global _noted
+    if awaited and not _noted:
+        _noted = True
+        sys.stderr.write(
+            f"note: rank {load_mpi().COMM_WORLD.rank} has waited {waited:.0f} s for {name_ranks(awaited)} "
+            f"{what}, and gives up after {timeout:g} s; do all ranks take the same number of steps?\n"
+        )
 
 
 def _refuse_exited(roll: RollCall, what: str, awaited: Collection[int]) -> None:

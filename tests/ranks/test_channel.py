@@ -1,3 +1,4 @@
+import re
 import time
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 
 from decentsgd import InputError, PeerTimeout
 from decentsgd.transport import channel as channel_module
-from decentsgd.transport import messages
+from decentsgd.transport import messages, waiting
 from decentsgd.transport.channel import Channel
 
 
@@ -52,6 +53,17 @@ def test_a_message_of_the_wrong_size_is_an_error(comm):
     channel.wait([channel.isend(mine, peer)], "")
     with pytest.raises(RuntimeError, match=f"rank {peer} sent a message of another size"):
         channel.wait([channel.irecv(mine, peer)], "")
+
+
+@pytest.mark.ranks(2)
+def test_a_long_wait_speaks_up_once_before_its_timeout(comm, monkeypatch, capsys):
+    monkeypatch.setattr(waiting, "_NOTE_S", 0.0)
+    monkeypatch.setattr(waiting, "_noted", False)
+    for _ in range(2 * (comm.rank == 0)):
+        end = time.monotonic() + 2.5
+        waiting.wait_until(lambda end=end: time.monotonic() > end, 10, "in step 7", lambda: [1])
+    notes = re.findall(r"waited \d+ s for rank 1 in step 7, and gives up after 10 s", capsys.readouterr().err)
+    assert len(notes) == (comm.rank == 0)
 
 
 @pytest.mark.ranks(3)
