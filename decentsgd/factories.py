@@ -21,6 +21,8 @@ def load_factory(text: str) -> Callable[..., Any]:
     try:
         module = import_module(module_name)
     except ImportError as error:
+        if error.name == module_name and module_name.endswith(".py"):
+            raise InputError(f"{text} names a file; give the module, as {module_name[:-3]}:{name}") from None
         raise InputError(
             f"cannot import {text}: {error}; it must be installed, in the current folder or on PYTHONPATH"
         ) from error

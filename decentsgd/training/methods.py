@@ -74,6 +74,8 @@ def build_rule(options: Options) -> algorithms.Algorithm | None:
     rule = algorithms.build(options.algorithm, **dict(options.algorithm_option))
     if "leader_every" in options.given and not rule.uses_loss:
         raise InputError(f"--leader-every has no effect with {options.algorithm}, which uses no loss")
+    if options.wire != "fp32" and "wire_dtype" not in rule.supports:
+        raise InputError(f"--wire cannot go with --algorithm {options.algorithm}, which takes no narrow wire")
     return rule
 
 

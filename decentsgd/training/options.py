@@ -26,6 +26,12 @@ def _switch(text: str) -> Any:
     return dataclasses.field(default=False, metadata={"action": "store_true", "help": text})
 
 
+def _algorithm(word: str) -> str:
+    if word.lower() in SCHEDULES:
+        raise ValueError(f"{word} is a schedule; use --schedule {word.lower()}")
+    return values.name_or_factory(RULES + BASELINES)(word)
+
+
 # The first option of each section of --help.
 SECTIONS = {
     "graph": "communication",
@@ -53,7 +59,7 @@ class Options:
     algorithm: str = _flag(
         "mix",
         "NAME",
-        values.name_or_factory(RULES + BASELINES),
+        _algorithm,
         f"a gossip rule ({', '.join(RULES)}, package.module:factory) "
         f"or a centralized baseline ({', '.join(BASELINES)})",
     )

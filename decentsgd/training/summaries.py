@@ -76,8 +76,9 @@ def advice(options: Options, supported: Collection[str]) -> str:
     """The options that would cut this run's waiting, among those that its rule supports."""
     if not options.gossips:
         return "Gossip waits less: try --algorithm mix --overlap --wire bf16."
+    can_overlap = "overlap" in supported and options.schedule not in ("fixed", "matcha")  # they may diverge
     ways = {
-        "--overlap (exchange during compute)": "overlap" in supported and not options.overlap,
+        "--overlap (exchange during compute)": can_overlap and not options.overlap,
         "--wire bf16 (half the bytes)": "wire_dtype" in supported and options.wire == "fp32",
         "a larger --average-every": options.average_every is not None,
         f"--budget {options.budget / 2:g} (talk half as often)": True,

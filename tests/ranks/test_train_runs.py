@@ -169,6 +169,7 @@ def test_one_ranks_divergence_stops_all_and_saves_nothing_of_it(comm, shared_pat
         ("--algorithm leader --algorithm-option gamma=1", "gamma"),
         ("--schedule toys:Ring --budget 0.5", "--budget has no effect"),
         ("--schedule toys:plain", "not a graph_manager.Schedule"),
+        ("--algorithm choco --wire bf16", "--wire cannot go with --algorithm choco"),
         ("--model toys:tied --stages 2 --balance 2,2 --algorithm choco", "ties weights across stages"),
         ("--plan missing.json", "missing.json"),
         ("--algorithm ddp --backend nccl", "use gloo"),

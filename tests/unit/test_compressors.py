@@ -71,6 +71,7 @@ def test_indices_and_norms_are_right_above_two_to_the_24():
         ("choco", {"c1": 1}, "its options are: compressor, gamma"),
         ("leader", {"c1": 0.9, "c2": 0.2}, "at most 1"),
         ("no.such.module:rule", {}, "cannot import"),
+        ("uuid.py:uuid4", {}, "give the module, as uuid:uuid4"),
         ("uuid:uuid4", {}, "not a decentsgd.algorithms.Algorithm"),
     ],
 )

@@ -37,6 +37,7 @@ def test_values_are_read_with_their_types():
         ("--batch-size 0", "at least 1"),
         ("--seed -1", "from 0 to"),
         ("--model alexnet", "lenet"),
+        ("--algorithm matcha", "use --schedule matcha"),
         ("--split dirichlet", "dirichlet:0.1"),
         ("--algorithm-option gamma", "KEY=VALUE"),
         ("--resume", "--resume needs --out"),
@@ -95,6 +96,7 @@ def test_advice_offers_only_what_is_supported_and_not_in_use():
     everything = {"overlap", "wire_dtype"}
     assert re.findall(r"--\w+", advice(Options(), everything)) == ["--overlap", "--wire", "--budget"]
     assert re.findall(r"--\w+", advice(Options(overlap=True), {"overlap"})) == ["--budget"]
+    assert "--overlap" not in advice(Options(schedule="fixed"), everything)
     assert "--budget 0.25" in advice(Options(budget=0.5), everything)
     assert "--algorithm mix" in advice(Options(algorithm="ddp"), ())
 
