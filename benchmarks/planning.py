@@ -136,6 +136,7 @@ def steps(options):
         measured, plan = json.loads(out.read_text()), json.loads(path.read_text())
     gossip = plan["gossip"]
     for name, label, predicted in (
+        ("alone", "compute alone", plan["model"]["step_s"] + plan["model"]["optimizer_s"]),
         ("planned", "DDP", plan["ddp"]["step_s"]),
         ("blocking", "blocking gossip", gossip["blocking_step_s"]),
         ("overlapped", "overlapped gossip", gossip["overlapped_step_s"]),
@@ -178,6 +179,7 @@ def time_steps(plan_path, out, batch_size, repeats):
             "DDP's default": {},
         }.items()
     }
+    contenders["alone"] = trainer(model)  # shows how far the machine's speed has moved since the profile
     samples = defaultdict(list)
     for _ in range(2 + repeats):  # DDP settles on its buckets in the second step
         for name, step in contenders.items():

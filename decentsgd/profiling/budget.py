@@ -30,6 +30,8 @@ def plan_gossip(model: LayerProfile, link: Link, graph: nx.Graph, label: str, na
     exchange_s = link.seconds(model.trainable_bytes)
     # An overlapped exchange takes a snapshot before it and adds a correction after it.
     handover_s = 2 * model.copy_s
+    # On a CPU its thread takes from the compute too: a pass into the outbox, one for each socket, two to mix.
+    background_s = 5 * model.copy_s if model.device == "cpu" else 0.0
 
     @cache
     def schedule_at(budget: float) -> tuple[Schedule, list[float]]:
@@ -43,7 +45,8 @@ def plan_gossip(model: LayerProfile, link: Link, graph: nx.Graph, label: str, na
     def overlapped_step_s(budget: float) -> float:
         transfers = schedule_at(budget)[1]
         active = sum(map(bool, transfers)) / len(transfers)
-        return model.compute_s + mean_wait(transfers, model.compute_s) + active * handover_s
+        busy_s = model.compute_s + active * background_s
+        return busy_s + mean_wait(transfers, busy_s) + active * handover_s
 
     full, transfers = schedule_at(1.0)
     traffic_s = sum(transfers) / len(transfers)

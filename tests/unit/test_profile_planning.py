@@ -124,6 +124,14 @@ def test_ddp_is_not_charged_for_the_profilers_hooks():
     assert (plan.ddp.step_s, plan.gossip.blocking_step_s) == pytest.approx((0.9, 0.9))
 
 
+@pytest.mark.parametrize(
+    ("device", "exchange_s", "step_s"), [("cuda", 0.1, 1.02), ("cpu", 0.1, 1.07), ("cpu", 2.0, 2.02)]
+)
+def test_an_overlapped_exchange_takes_cpu_time_unless_the_wire_is_slower(device, exchange_s, step_s):
+    plan = partition(model(device=device, copy_s=0.01), network(line(0, exchange_s / 100)))
+    assert plan.gossip.overlapped_step_s == pytest.approx(step_s, abs=0.003)
+
+
 def test_buckets_leave_room_for_a_slower_backward_pass():
     # The optimum sends the last two together, just in time. Were the last late, the link would idle.
     ready = {"a": (300, 0.0), "b": (100, 0.1), "c": (10, 2.9)}
