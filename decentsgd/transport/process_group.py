@@ -61,7 +61,7 @@ def close_group(group: dist.ProcessGroup) -> None:
     _world.pg_group_ranks.pop(group, None)
     if hasattr(group, "shutdown"):
         group.shutdown()
-    elif not isinstance(group, MpiGroup):
+    else:
         # torch 2.6 collects a gloo group with the GIL held, and deadlocks if a worker thread still needs it
         # to free the last tensor. So the group stays, with its sockets, until the process ends.
         _retired.append(group)

@@ -108,8 +108,9 @@ def test_buckets_are_as_good_as_brute_force(seed):
 
     best = min(arrival(edges) for parts in range(1, count + 1) for edges in all_cuts(count, parts))
     gradients = tuple(Gradient(str(i), "float32", sizes[i], ready[i]) for i in range(count))
-    profile = model(gradients=gradients, layers=(), loss_s=ready[-1], step_s=ready[-1], optimizer_s=2.0)
-    profile = dataclasses.replace(profile, trainable_bytes=1)
+    profile = model(
+        gradients=gradients, layers=(), loss_s=ready[-1], step_s=ready[-1], optimizer_s=2.0, trainable_bytes=1
+    )
     ddp = partition(profile, network(line(alpha, beta))).ddp
     assert arrival([0, *best_merge(gradients, line(alpha, beta))]) == pytest.approx(best)
     planned = arrival([0, *accumulate(len(bucket.gradients) for bucket in ddp.buckets)])
