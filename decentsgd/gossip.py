@@ -20,10 +20,11 @@ from decentsgd.algorithms import Algorithm, Outer
 from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
 from decentsgd.comm.group import Vote
-from decentsgd.engine import averaging, choosing, saving, settings
+from decentsgd.engine import averaging, choosing, ddp, saving, settings, sharding, sites
 from decentsgd.engine.engine import Engine
 from decentsgd.engine.itinerary import Itinerary
-from decentsgd.engine.layout import describe_model
+from decentsgd.engine.joining import Join
+from decentsgd.engine.layout import lay_out
 from decentsgd.engine.optimizers import checked_optimizers
 from decentsgd.errors import InputError
 from decentsgd.exchange.arithmetic import is_finite
@@ -60,6 +61,8 @@ class Gossip:
         outer: an outer step with momentum.
         drift: the gain of the drift correction.
         average_every: every so many steps, take the exact mean of the parameters instead of gossiping.
+        site: this rank's site, as a name or a number, or "host". The ranks of a site hold one model, and the
+            graph's nodes are the sites, in sorted order. Give it the DDP or FSDP2 model, if a site has one.
         broadcast: False keeps each rank's own parameters and buffers at the start.
         piece_bytes: the size of the pieces that a model is sent in. It never changes the result.
         seed: for random graphs, schedules, wires and compressors.
@@ -86,6 +89,7 @@ class Gossip:
         outer: Outer | None = None,
         drift: float | None = None,
         average_every: int | None = None,
+        site: str | int | None = None,
         broadcast: bool = True,
         piece_bytes: int | None = None,
         seed: int = 0,
@@ -106,13 +110,13 @@ class Gossip:
                 raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
             if overlap:
                 channel.group.worker().close()
+            sharding.check(model, has_site=site is not None)
             optimizers = checked_optimizers(optimizer, model)
-            facts = describe_model(model)
             given = settings.checked(
                 algorithm,
                 wire_dtype,
                 survive,
-                bool(optimizers) or not facts["model"],  # a pipeline's stage may have no parameters
+                bool(optimizers) or not lay_out(model),  # a pipeline's stage may have no parameters
                 wire=wire,
                 overlap=overlap,
                 outer=outer,
@@ -125,26 +129,35 @@ class Gossip:
                 delay=delay,
             )
             options = given.maths() | {"piece_bytes": str(piece_bytes), "broadcast": str(bool(broadcast))}
-            return given, optimizers, {name: [value] for name, value in options.items()} | facts
+            options["site"] = sites.describe_site(site, given.rule, survive)
+            return given, optimizers, {name: [value] for name, value in options.items()}
 
         given, optimizers, facts = channel.together(check, _START)
         channel.require_same(facts, _START)
+        self._nodes = nodes = sites.find_nodes(site, model, channel)
+        nodes.require_same_model(model, _START)
+        given = replace(given, stripes=nodes.stripes)
         schedule = given.rule.usual_schedule if schedule is None else schedule
-        self._itinerary = itinerary = Itinerary(channel, graph, schedule, budget, given.seed)
+        with nodes.explaining():
+            self._itinerary = itinerary = Itinerary(nodes, graph, schedule, budget, given.seed)
         choice = channel.from_first(
             lambda: choosing.choose(given, itinerary, model, optimizers), _START, channel.patience
         )
         itinerary.settle(choice.schedule)
         self._settings, self._choice = replace(given, **choice.fields), choice.summary
-        self._announce(choice.summary, choice.warnings + (self._broadcast(optimizers) if broadcast else []))
-        self._engine = Engine(model, optimizers, channel, self._settings, itinerary, equal=bool(broadcast))
+        under_ddp = nodes.caution_of_ddp(ddp.kept_equal_with(model))
+        self._seeks_ddp = channel.is_first and not under_ddp
+        cautions = choice.warnings + nodes.cautions + under_ddp
+        self._announce(choice.summary, cautions + (self._broadcast(optimizers) if broadcast else []))
+        self._engine = Engine(model, optimizers, nodes, self._settings, itinerary, equal=bool(broadcast))
         self._census: Vote | None = None
+        self._join: Join | None = None
         self._awaits_loss = self.algorithm.uses_loss
         self._averaged = self._closed = self._warned_of_floor = False
 
     @property
     def schedule(self) -> Schedule:
-        """The schedule in use. Its node i is rank `alive[i]`."""
+        """The schedule in use. Its node i is rank `alive[i]`, or site i."""
         return self._itinerary.schedule
 
     @property
@@ -173,7 +186,7 @@ class Gossip:
 
     @property
     def bytes_sent(self) -> int:
-        """The payload that this rank has sent in steps. An exchange in flight counts once it is done."""
+        """The payload that this rank has sent along the graph in steps. What is in flight does not count."""
         return self._engine.mixer.bytes_sent
 
     def step(self, loss: float | Tensor | None = None) -> None:
@@ -181,27 +194,40 @@ class Gossip:
 
         `loss` is for rules that use it: with the leader rule, give it on all ranks to make a leader step.
         """
-        engine = self._open()
-        if self._channel.survive:
-            self._follow_deaths()
-        self._expect_loss(loss)
-        engine.step(loss)
-        self._report_findings()
+        self._open()
+        if self._join is not None:
+            self._join.announce(loss is not None)
+        self._step(loss)
+
+    @contextmanager
+    def join(self) -> Iterator[None]:
+        """Ranks may leave the block after different numbers of steps. All ranks enter it.
+
+        A rank that has run out of data goes on mixing until the last has finished. Calls that need all ranks,
+        such as `average`, must wait until after the block.
+        """
+        self._open_for_all("join")
+        self._join = join = Join(self._channel, self.algorithm.uses_loss)
+        try:
+            yield
+        finally:
+            self._join = None
+        self._open()
+        join.keep_company(self._step)
 
     def finish(self) -> None:
         """Complete and apply the exchanges in flight, if there are any. All ranks call it."""
-        with self._open().current():
-            self._engine.timing.finish()
+        self._open_for_all("finish").finish()
         self._report_findings(wait=True)
 
     def average(self) -> None:
         """Finish, then leave one model on every rank: the exact mean. All ranks call it."""
-        with self._open().current():
-            self._engine.timing.finish()
-            self._engine.mixer.findings.update(wait=True)
-            self._engine.mixer.findings.not_finite.clear()  # the average names such a rank on all ranks
-            rest = averaging.Rest(self._model, self._channel)
-            self._engine.average(lasts=True)
+        engine = self._open_for_all("average")
+        engine.finish()
+        engine.mixer.findings.update(wait=True)
+        engine.mixer.findings.not_finite.clear()  # the average names such a rank on all ranks
+        rest = averaging.Rest(self._model, self._channel, self._nodes.counterparts)
+        engine.average(lasts=True)
         rest.average_()
         self._expect_loss(None, patience=1)
 
@@ -211,26 +237,22 @@ class Gossip:
 
         All ranks enter it.
         """
-        engine = self._open()
-
-        def average_parameters() -> None:
-            with engine.current():
-                engine.average(lasts=False)
-
+        engine, counterparts = self._open_for_all("averaged"), self._nodes.counterparts
         with engine.current():  # taking in a new layout changes the model for good, so it comes first
             pass
-        with averaging.averaged(self._model, self._channel, average_parameters):
+        with averaging.averaged(
+            self._model, self._channel, lambda: engine.average(lasts=False), counterparts
+        ):
             self._averaged = True
             try:
                 yield
             finally:
                 self._averaged = False
+                self._nodes.reshard()
 
     def disagreement(self) -> float:
-        """The mean over ranks of the squared distance to the mean model. All ranks call it."""
-        with self._open(reading=True).current():
-            self._engine.timing.changes()
-            return averaging.disagreement(self._engine.flat.parameters, self._channel)
+        """The mean over ranks, or sites, of the squared distance to the mean model. All ranks call it."""
+        return self._open_for_all("disagreement", reading=True).disagreement()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's parameters and communication state. Local; it does not alter the run."""
@@ -251,8 +273,11 @@ class Gossip:
     def close(self) -> None:
         """Finish, and give the model ordinary memory back. All ranks call it, or none: that is harmless."""
         if not self._closed:
+            self._refuse_in_join("close")
+            self._nodes.reshard()
             self._engine.close()
             self._closed = True
+            self._nodes.close()
             self._channel.close()
             self._expect_loss(None, patience=1)
             self._report_findings(wait=True)
@@ -274,11 +299,32 @@ class Gossip:
             raise RuntimeError("this Gossip has been closed")
         if self._averaged and not reading:
             raise RuntimeError("inside averaged() the model is the mean; make this call outside the block")
+        self._nodes.reshard()
         return self._engine
+
+    def _open_for_all(self, call: str, reading: bool = False) -> Engine:
+        self._refuse_in_join(call)
+        return self._open(reading)
+
+    def _refuse_in_join(self, call: str) -> None:
+        if self._join is not None:
+            raise RuntimeError(
+                f"{call}() needs all ranks, and some may have left join(); call it after the block"
+            )
+
+    def _step(self, loss: float | Tensor | None) -> None:
+        if self._channel.survive:
+            self._follow_deaths()
+        if self._seeks_ddp:  # a framework may have wrapped the model since
+            self._seeks_ddp = False
+            self._announce(None, self._nodes.caution_of_ddp(ddp.wrapped_among(self._model)))
+        self._expect_loss(loss)
+        self._engine.step(loss)
+        self._report_findings()
 
     def _broadcast(self, optimizers: list[Optimizer]) -> list[str]:
         """Returns a warning if what it overwrote looks like more than a random start."""
-        differed = averaging.broadcast_(self._model, self._channel)
+        differed = self._nodes.broadcast_(self._model)
         trained = any(each.state for each in optimizers) or not any(
             p.requires_grad for p in self._model.parameters()
         )

@@ -15,6 +15,7 @@ from decentsgd.algorithms import Choco, Leader
 from decentsgd.comm.channel import Channel
 from decentsgd.comm.grid import Grid
 from decentsgd.pipeline import Pipeline
+from joining import check_join
 
 RANKS = 4
 CHECKS = {}
@@ -130,6 +131,22 @@ def a_model_that_is_not_finite_is_named_and_left_out(group):
             gossip.average()
         assert model.x.isfinite().all() == (group.rank != 1)
         gossip.close()
+
+
+@check
+def ranks_leave_join_at_different_steps(group):
+    check_join(group, (70, 0, 2, 69), overlap=True)
+    check_join(group, (3, 5, 0, 1), leader=True)
+
+
+@check
+def sites_of_different_sizes_hold_one_model_each(group):
+    for overlap in (False, True):
+        model = dense.Vector(20_000)
+        with Gossip(model, site="abbb"[group.rank], overlap=overlap, group=group) as gossip:
+            model.x.data += group.rank
+            gossip.step()
+        np.testing.assert_allclose(model.x.detach(), dense.start(1, 20_000)[0] + 1, atol=1e-12)
 
 
 @check

@@ -51,12 +51,12 @@ def rounding_to(dtype):
     return lambda X: torch.from_numpy(X).to(dtype).double().numpy()
 
 
-def leader(c1=0.3, c2=0, p1=0, p2=0, rounding=lambda x: x):
+def leader(c1=0.3, c2=0, p1=0, p2=0, rounding=lambda x: x, present=True):
     def rule(X, arcs, t):
         Z = mix(X, arcs, t, rounding)
         if t % 2:
             return Z
-        loss, sent = np.nan_to_num(losses(t, len(X)), nan=np.inf), rounding(X)
+        loss, sent = np.nan_to_num(np.where(present, losses(t, len(X)), np.nan), nan=np.inf), rounding(X)
         near = [[i] + [source for source, target, _ in arcs if target == i] for i in range(len(X))]
         for i, ranks in enumerate(near):
             best = X[i] + sent[ranks[np.argmin(loss[ranks])]] - sent[i]

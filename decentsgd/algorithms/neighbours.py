@@ -31,8 +31,11 @@ class Neighbours:
         state: dict[str, Any],
         sizes: tuple[int, ...],
         mixer: Mixer,
+        size: int,
     ) -> None:
         self.rank = rank
+        #: The number of live ranks, or of sites.
+        self.size = size
         self.step = trade.step
         #: The weight of each rank that this one hears, in the order of the matchings.
         self.weights = trade.weights
@@ -46,11 +49,6 @@ class Neighbours:
         self.sizes = sizes
         self._trade, self._x, self._mixer = trade, x, mixer
         self._mixes = 0
-
-    @property
-    def size(self) -> int:
-        """The number of live ranks."""
-        return len(self._mixer._channel.members)
 
     @property
     def shares(self) -> dict[int, float]:

@@ -29,7 +29,7 @@ class Step:
 
 @dataclass
 class Everyone:
-    """All live ranks, who must make the same calls on it."""
+    """All live ranks, or with sites one of each. They must make the same calls on it."""
 
     #: The same dict as `neighbours.state`.
     state: dict[str, Any]
@@ -37,8 +37,9 @@ class Everyone:
     lasts: bool
     _channel: Channel
     _what: str
+    _among: Sequence[int] | None = None
 
     def mean_(self, tensor: Tensor) -> Tensor:
         """Set the tensor to its mean over the ranks, computed in 64 bits, and return it."""
-        self._channel.mean_(tensor, self._what)
+        self._channel.mean_(tensor, self._what, self._among)
         return tensor

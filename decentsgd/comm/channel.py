@@ -4,7 +4,7 @@ A library's own collectives cannot name a silent peer, go on without a dead one,
 however the ranks are started and placed.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -25,7 +25,7 @@ class Channel(Agreement):
     """Messages and collectives that time out. All live ranks construct it and call its collectives.
 
     `staging` True sends every tensor through a host copy, False hands device pointers to the group, and None
-    follows DECENTSGD_STAGING or else asks the group.
+    follows DECENTSGD_STAGING or else asks the group. A collective with `among` is of those ranks alone.
     """
 
     def __init__(
@@ -85,9 +85,9 @@ class Channel(Agreement):
                 transfer.destination = None
         return complete
 
-    def broadcast_(self, tensor: Tensor, root: int, what: str) -> None:
+    def broadcast_(self, tensor: Tensor, root: int, what: str, among: Sequence[int] | None = None) -> None:
         """Give every rank the root's tensor, along a binomial tree."""
-        members = self.members
+        members = list(among or self.members)
         order = members[members.index(root) :] + members[: members.index(root)]
         place = order.index(self.rank)
         if place:
@@ -101,9 +101,32 @@ class Channel(Agreement):
         """Set the tensor to its sum over the ranks, added in 64 bits and rounded once."""
         self._reduce(tensor, what, mean=False)
 
-    def mean_(self, tensor: Tensor, what: str) -> None:
+    def mean_(self, tensor: Tensor, what: str, among: Sequence[int] | None = None) -> None:
         """Set the tensor to its mean over the ranks, computed in 64 bits and rounded once."""
-        self._reduce(tensor, what, mean=True)
+        self._reduce(tensor, what, mean=True, among=among)
+
+    def reduce_scatter_(self, parts: Mapping[int, Tensor], what: str, mean: bool) -> bool:
+        """Among the ranks that `parts` names, each adds up its own part. Returns whether none died."""
+        mine, others = parts[self.rank], self._staggered(list(parts))
+        heard = {rank: mine if rank == self.rank else torch.empty_like(mine) for rank in parts}
+        transfers = self.start(
+            [(parts[r], r) for r in others], [(heard[r], r) for r in others], COLLECTIVE_TAG
+        )
+        complete = self.wait(transfers, what)
+        mine.copy_(_total(list(heard.values()), mean))
+        return complete
+
+    def all_gather_(self, parts: Mapping[int, Tensor], what: str) -> bool:
+        """Among the ranks that `parts` names, each gives all its own part. Returns whether none died."""
+        mine, others = parts[self.rank], self._staggered(list(parts))
+        return self.wait(
+            self.start([(mine, r) for r in others], [(parts[r], r) for r in others], COLLECTIVE_TAG), what
+        )
+
+    def _staggered(self, ranks: list[int]) -> list[int]:
+        """The others, in an order in which no rank is everyone's first."""
+        place = ranks.index(self.rank)
+        return ranks[place + 1 :] + ranks[:place]
 
     def _memory_for(self, tensor: Tensor) -> Tensor:
         if self.stages(tensor):
@@ -112,10 +135,11 @@ class Channel(Agreement):
             return tensor
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
-    def _reduce(self, tensor: Tensor, what: str, mean: bool) -> None:
+    def _reduce(self, tensor: Tensor, what: str, mean: bool, among: Sequence[int] | None = None) -> None:
         tensor = tensor.detach()
         dense = tensor.contiguous()
-        reduce_block = self._reduce_in_place if self.group.in_one_process else self._reduce_block
+        at_once = self.group.in_one_process and among is None
+        reduce_block = self._reduce_in_place if at_once else partial(self._reduce_block, among=among)
         for block in dense.view(-1).split(_BLOCK_BYTES // tensor.element_size()):
             while True:
                 work = block.clone() if self.survive else block  # an attempt may have to be repeated
@@ -124,18 +148,12 @@ class Channel(Agreement):
             block.copy_(work)
         tensor.copy_(dense)
 
-    def _reduce_block(self, block: Tensor, what: str, mean: bool) -> bool:
+    def _reduce_block(self, block: Tensor, what: str, mean: bool, among: Sequence[int] | None) -> bool:
         """Each rank adds up one slice for everybody, so the traffic equals a ring all-reduce's."""
-        members = self.members
-        slices = dict(zip(members, block.tensor_split(len(members)), strict=True))
-        mine = slices[self.rank]
-        place = members.index(self.rank)
-        others = members[place + 1 :] + members[:place]  # staggered, so that no rank is everyone's first
-        theirs = [(slices[rank], rank) for rank in others]
-        parts = {rank: mine if rank == self.rank else torch.empty_like(mine) for rank in members}
-        complete = self.wait(self.start(theirs, [(parts[r], r) for r in others], COLLECTIVE_TAG), what)
-        mine.copy_(_total(list(parts.values()), mean))
-        return self.wait(self.start([(mine, r) for r in others], theirs, COLLECTIVE_TAG), what) and complete
+        members = among or self.members
+        parts = dict(zip(members, block.tensor_split(len(members)), strict=True))
+        complete = self.reduce_scatter_(parts, what, mean)
+        return self.all_gather_(parts, what) and complete
 
     def _reduce_in_place(self, block: Tensor, what: str, mean: bool) -> bool:
         """The same bits and the same count of bytes, without a message for each pair of virtual ranks."""

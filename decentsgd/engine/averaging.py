@@ -1,8 +1,9 @@
 """Whole-model collectives: one rank's state for all, and the exact mean. All ranks call them."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from decentsgd.comm.agreement import digest
 from decentsgd.comm.channel import Channel
 from decentsgd.engine import derived_buffers
 from decentsgd.engine.layout import trainable, untrained
+from decentsgd.engine.sharding import is_sharded, local
 from decentsgd.errors import NonFinite
 from decentsgd.exchange.arithmetic import is_finite
 from decentsgd.formatting import name_ranks
@@ -18,27 +20,39 @@ from decentsgd.formatting import name_ranks
 _BUNDLE_BYTES = 2**24
 _CHECKSUM_WORDS = 2**18
 _AVERAGING = "to average the model"
+MEASURING = "to measure disagreement"
+
+Relays = Sequence[Sequence[int]]  # the steps of a broadcast that this rank is in, each from its first rank
 
 
-def broadcast_(model: nn.Module, channel: Channel) -> list[str]:
-    """Give every rank the first rank's parameters and buffers. Returns the names of those that differed."""
-    what, tensors = "for the initial model", dict(model.named_parameters()) | dict(model.named_buffers())
-    names, _ = _compare(tensors, channel, what)
-    _from_first_([tensors[name] for name in names], channel, what)
-    return names
+def broadcast_(
+    model: nn.Module, channel: Channel, counterparts: Channel | None = None, relays: Relays = ()
+) -> list[str]:
+    """Give every rank the first rank's parameters and buffers. Returns the names of those that differed.
+
+    Shards come from the first of their `counterparts`.
+    """
+    what, differed = "for the initial model", []
+    everything = dict(model.named_parameters()) | dict(model.named_buffers())
+    for holders, tensors in _by_holders(everything, channel, counterparts):
+        names, _ = _compare(tensors, holders, what)
+        _from_first_([tensors[name] for name in names], holders, what, relays if holders is channel else ())
+        differed += names
+    return differed
 
 
 @contextmanager
 def preserved(model: nn.Module, also: Iterable[str] = ()) -> Iterator[None]:
     """Put the trainable parameters, all buffers and the parameters named `also` back as they were. Local."""
     changing = {*also, *dict(trainable(model))}
-    parameters = [(name, tensor) for name, tensor in model.named_parameters() if name in changing]
+    parameters = [(name, local(tensor)) for name, tensor in model.named_parameters() if name in changing]
     saved = {name: tensor.detach().clone() for name, tensor in (*parameters, *model.named_buffers())}
     try:
         yield
     finally:
         # All parameters, because the block may have frozen some.
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        for name, whole in (*model.named_parameters(), *model.named_buffers()):
+            tensor = local(whole)
             if name in saved and saved[name].shape == tensor.shape and tensor.layout == torch.strided:
                 _assign(tensor, saved[name])
 
@@ -46,35 +60,42 @@ def preserved(model: nn.Module, also: Iterable[str] = ()) -> Iterator[None]:
 class Rest:
     """The frozen parameters and saved buffers in which the ranks differ. The others need not travel."""
 
-    def __init__(self, model: nn.Module, channel: Channel) -> None:
-        self._model, self._channel = model, channel
-        tensors = untrained(model)
-        self.names, misshapen = _compare(tensors, channel, _AVERAGING)
-        self._tensors = {name: tensors[name] for name in self.names}
-        if misshapen and channel.is_first:
-            warnings.warn(
-                f"{', '.join(misshapen)} cannot be averaged, since the ranks differ in the shape; register a "
-                "cache with persistent=False",
-                stacklevel=2,
-            )
-        fixed = derived_buffers.find(model) if self.names else set()
-        self._means = {n: t for n, t in self._tensors.items() if _is_inexact(t) and n not in fixed}
-        if self.names:
-            require_finite({name: [tensor] for name, tensor in self._means.items()}, channel, _AVERAGING)
+    def __init__(self, model: nn.Module, channel: Channel, counterparts: Channel | None = None) -> None:
+        self._model = model
+        self.names: list[str] = []
+        self._parts: list[tuple[Channel, dict[str, Tensor], dict[str, Tensor]]] = []
+        for holders, tensors in _by_holders(untrained(model), channel, counterparts):
+            names, misshapen = _compare(tensors, holders, _AVERAGING)
+            if misshapen and channel.is_first:
+                warnings.warn(
+                    f"{', '.join(misshapen)} cannot be averaged, since the ranks differ in the shape; "
+                    "register a cache with persistent=False",
+                    stacklevel=2,
+                )
+            if names:
+                fixed = derived_buffers.find(model)
+                means = {n: tensors[n] for n in names if _is_inexact(tensors[n]) and n not in fixed}
+                require_finite({name: [tensor] for name, tensor in means.items()}, holders, _AVERAGING)
+                self._parts.append((holders, means, {n: tensors[n] for n in names if n not in means}))
+                self.names += names
 
     def average_(self) -> None:
         """Call it once the trainable parameters are equal. What has no mean is taken from the first rank."""
-        channel = self._channel
-        _in_bundles(self._means.values(), lambda flat: channel.mean_(flat, _AVERAGING))
-        taken = {name: tensor for name, tensor in self._tensors.items() if name not in self._means}
-        derived_buffers.refit_(self._model, taken)
-        _from_first_(taken.values(), channel, _AVERAGING)
+        for holders, means, taken in self._parts:
+            _in_bundles(means.values(), partial(holders.mean_, what=_AVERAGING))
+            derived_buffers.refit_(self._model, taken)
+            _from_first_(taken.values(), holders, _AVERAGING)
 
 
 @contextmanager
-def averaged(model: nn.Module, channel: Channel, average_parameters: Callable[[], None]) -> Iterator[None]:
+def averaged(
+    model: nn.Module,
+    channel: Channel,
+    average_parameters: Callable[[], None],
+    counterparts: Channel | None = None,
+) -> Iterator[None]:
     """The mean model inside the block, and this rank's own afterwards."""
-    rest = Rest(model, channel)
+    rest = Rest(model, channel, counterparts)
     with preserved(model, rest.names):
         average_parameters()
         rest.average_()
@@ -106,14 +127,28 @@ def not_finite(ranks: tuple[int, ...], name: str, when: str) -> NonFinite:
 
 def disagreement(tensors: Iterable[Tensor], channel: Channel) -> float:
     """The mean over ranks of the squared distance to the mean."""
-    what, total = "to measure disagreement", 0.0
+    totals = channel.gather(distance(tensors, channel), MEASURING)
+    return sum(totals.values()) / len(totals)
+
+
+def distance(tensors: Iterable[Tensor], channel: Channel, among: Sequence[int] | None = None) -> float:
+    """This rank's squared distance to the mean."""
+    total = 0.0
     for tensor in tensors:
         for block in tensor.detach().reshape(-1).split(_BUNDLE_BYTES // 8):
             mean = block.to(torch.promote_types(block.dtype, torch.float32), copy=True)
-            channel.mean_(mean, what)
+            channel.mean_(mean, MEASURING, among)
             total += mean.sub_(block).abs().double().square_().sum().item()
-    totals = channel.gather(total, what)
-    return sum(totals.values()) / len(totals)
+    return total
+
+
+def _by_holders(
+    tensors: Mapping[str, Tensor], channel: Channel, counterparts: Channel | None
+) -> Iterator[tuple[Channel, dict[str, Tensor]]]:
+    """The tensors that all ranks hold, then this rank's shards. Each kind comes with its ranks."""
+    yield channel, {name: tensor for name, tensor in tensors.items() if not is_sharded(tensor)}
+    if counterparts is not None:
+        yield counterparts, {name: local(tensor) for name, tensor in tensors.items() if is_sharded(tensor)}
 
 
 def _compare(tensors: Mapping[str, Tensor], channel: Channel, what: str) -> tuple[list[str], list[str]]:
@@ -150,8 +185,12 @@ def _is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _from_first_(tensors: Iterable[Tensor], channel: Channel, what: str) -> None:
-    _in_bundles(tensors, lambda flat: channel.broadcast_(flat, channel.members[0], what))
+def _from_first_(tensors: Iterable[Tensor], channel: Channel, what: str, relays: Relays = ()) -> None:
+    def send(flat: Tensor) -> None:
+        for ranks in relays or [channel.members]:
+            channel.broadcast_(flat, ranks[0], what, ranks)
+
+    _in_bundles(tensors, send)
 
 
 def _in_bundles(tensors: Iterable[Tensor], collective: Callable[[Tensor], None]) -> None:

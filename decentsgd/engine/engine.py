@@ -9,15 +9,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from decentsgd.algorithms import Algorithm, Everyone, Step
-from decentsgd.comm.channel import Channel
 from decentsgd.engine import averaging
-from decentsgd.engine.flat import FlatState
 from decentsgd.engine.itinerary import Itinerary
-from decentsgd.engine.layout import describe_model
+from decentsgd.engine.nodes import Nodes
 from decentsgd.engine.optimizers import OptimizerWatch, Rates
 from decentsgd.engine.overlapped import Overlapped
 from decentsgd.engine.rounds import RoundRunner, Turn
 from decentsgd.engine.settings import OPTIMIZER_HOOKS, Settings, needs_optimizer
+from decentsgd.engine.sharding import local
 from decentsgd.engine.slices import Slice, cut
 from decentsgd.engine.streamed import Streamed
 from decentsgd.engine.timing import Blocking
@@ -32,18 +31,21 @@ class Engine:
         self,
         model: nn.Module,
         optimizers: Sequence[Optimizer],
-        channel: Channel,
+        nodes: Nodes,
         settings: Settings,
         itinerary: Itinerary,
         equal: bool,
     ) -> None:
         self.steps = 0
-        self._model, self._channel, self._settings, self._itinerary = model, channel, settings, itinerary
-        self.mixer = Mixer(channel, build_wire(settings.wire), settings.piece_bytes, not settings.overlap)
+        self._model, self.nodes, self._settings, self._itinerary = model, nodes, settings, itinerary
+        self._channel = nodes.channel
+        in_place = not settings.overlap and nodes.place() is None
+        self.mixer = Mixer(nodes.channel, build_wire(settings.wire), settings.piece_bytes, in_place)
         self._runner = RoundRunner(
-            settings.wrapped_rule(), self.mixer, channel.rank, settings.seed, settings.relaxation
+            settings.wrapped_rule(), self.mixer, nodes, settings.seed, settings.relaxation
         )
-        self._in_every_step = any(map(self.rule._has_own, ("before_rounds", "after_rounds")))
+        hooked = any(map(self.rule._has_own, ("before_rounds", "after_rounds")))
+        self._in_every_step = hooked or settings.streams or nodes.diverges
         self._watch = None
         with _plain_tensors():
             self._lay_out(equal, "at start-up")
@@ -58,30 +60,47 @@ class Engine:
 
     def step(self, loss: float | Tensor | None) -> None:
         t, every = self.steps, self._settings.average_every
+        what = f"in step {t}"
+        if loss is not None and self._settings.rule.uses_loss:
+            loss = self.nodes.pooled_loss(loss, what)
         if every is not None and (t + 1) % every == 0:
-            with self.current():
+            with self._as_one_node(what):
                 self.timing.finish()
-                self.require_finite(f"in step {t}")
+                self.require_finite(what)
                 for part in self.slices:
                     step = Step(t, part.state, self._rates(part), averages=True)
                     self.timing.run_now(Turn(part, (), step, None), self._average_in_step)
-        elif self._in_every_step or self._settings.streams or self._itinerary.links_at(t):
-            with self.current():
+        elif self._in_every_step or self._itinerary.links_at(t):
+            with self._as_one_node(what):
                 self.timing.step(t, [self._turn(part, t, loss) for part in self.slices])
         if self._watch is not None:
             self._watch.reset()
         self.steps += 1
 
+    def finish(self) -> None:
+        with self._as_one_node("to finish"):
+            self.timing.finish()
+
     def average(self, lasts: bool) -> None:
         """Set the parameters to the rule's exact average of them, with whatever is in flight added."""
-        what = "to average the model"
-        for part, change in self.timing.changes():
-            part.of(self.flat.parameters).add_(change)
-        self.require_finite(what)
-        for part in self.slices:
-            self.rule.exact_average(
-                part.of(self.flat.parameters), Everyone(part.state, lasts, self._channel, what)
+        with self._as_one_node(what := "to average the model"):
+            for part, change in self.timing.changes():
+                part.of(self.flat.parameters).add_(change)
+            self.require_finite(what)
+            for part in self.slices:
+                self.rule.exact_average(part.of(self.flat.parameters), self._everyone(part, lasts, what))
+
+    def disagreement(self) -> float:
+        """The mean over nodes of the squared distance to their mean."""
+        with self.current():
+            self.timing.changes()
+            buffers, channel, nodes = self.flat.parameters, self._channel, self.nodes
+            if nodes.place() is None:
+                return averaging.disagreement(buffers, channel)
+            mine = sum(
+                averaging.distance([s.of(buffers)], channel, nodes.carriers(s.stripe)) for s in self.slices
             )
+        return sum(channel.gather(mine, averaging.MEASURING).values()) / nodes.count
 
     def require_finite(self, what: str) -> None:
         averaging.require_finite({"parameters": self.flat.parameters}, self._channel, what)
@@ -95,7 +114,7 @@ class Engine:
             with self.current():
                 self.timing.finish()
                 for part in self.slices:
-                    everyone = Everyone(part.state, True, self._channel, "after a death")
+                    everyone = self._everyone(part, True, "after a death")
                     self.rule.after_deaths(part.of(self.flat.parameters), everyone)
 
     @contextmanager
@@ -114,8 +133,7 @@ class Engine:
     def close(self) -> None:
         with _plain_tensors():
             if self.flat.fits():
-                with self.flat.current():
-                    self.timing.finish()
+                self.finish()
             else:
                 self._hand_over_changes()
             self.flat.release()
@@ -125,8 +143,19 @@ class Engine:
             self._watch.close()
         del self.flat, self.slices, self.timing, self._watch, self._runner
 
+    @contextmanager
+    def _as_one_node(self, what: str) -> Iterator[None]:
+        """As `current`, and what the block does to this rank's slices is done to its whole site's model."""
+        with self.current():
+            self.nodes.pool_(self.flat.parameters, what)
+            yield
+            self.nodes.spread_(self.flat.parameters, what)
+
+    def _everyone(self, part: Slice, lasts: bool, what: str) -> Everyone:
+        return Everyone(part.state, lasts, self._channel, what, self.nodes.carriers(part.stripe))
+
     def _turn(self, part: Slice, t: int, loss: float | Tensor | None) -> Turn:
-        links = self._itinerary.links_at(t + part.lead)
+        links = self._itinerary.links_at(t + part.lead, self.nodes.carriers(part.stripe))
         # Reading a tensor waits for its device, so only a step that talks does.
         value = (
             None if loss is None or not links else float(loss.detach() if isinstance(loss, Tensor) else loss)
@@ -138,7 +167,7 @@ class Engine:
 
     def _average_in_step(self, x: Tensor, turn: Turn) -> None:
         before = self._channel.bytes_sent
-        self.rule.exact_average(x, Everyone(turn.slice.state, True, self._channel, f"in step {self.steps}"))
+        self.rule.exact_average(x, self._everyone(turn.slice, True, f"in step {self.steps}"))
         self.mixer.bytes_sent += self._channel.bytes_sent - before
 
     def _around_optimizer(self, before: bool) -> None:
@@ -153,10 +182,12 @@ class Engine:
 
     def _lay_out(self, equal: bool, what: str) -> None:
         settings, runner = self._settings, self._runner
-        self.flat = FlatState(self._model, self.mixer.allocate)
+        self.flat = self.nodes.flatten(self._model, self.mixer.allocate)
         buffers = self.flat.parameters
         self.mixer.prepare(buffers)
-        self.slices = cut(self.flat.slots, settings.longest_slice, settings.turns)
+        self.slices = self.nodes.carried(
+            cut(self.flat.slots, settings.longest_slice, settings.turns, settings.stripes)
+        )
         self.timing = Blocking(runner, buffers, self.slices)
         if settings.streams:
             self.timing = Streamed(runner, buffers, self.slices, self.mixer.worker(), settings.delay or 1)
@@ -164,11 +195,12 @@ class Engine:
             self.timing = Overlapped(runner, buffers, self.slices, self.mixer.worker())
         with self.flat.current():
             for part in self.slices:
-                part.state = self._first_state(part.of(buffers), equal, what)
+                part.state = self._first_state(part, equal, what)
 
-    def _first_state(self, x: Tensor, equal: bool, what: str) -> dict[str, Any]:
+    def _first_state(self, part: Slice, equal: bool, what: str) -> dict[str, Any]:
+        x = part.of(self.flat.parameters)
         if not equal and self.rule._has_own("initial_state"):  # it is promised a common point
-            self._channel.mean_(x := x.clone(), what)
+            x = self._everyone(part, True, what).mean_(x.clone())
         return self.rule.initial_state(x, self._itinerary.schedule.constant)
 
     def _lay_out_again(self) -> None:
@@ -176,19 +208,20 @@ class Engine:
         self.timing.close()
         self.flat.release()
         what = "to cast, freeze, unfreeze or add the same parameters before the same step"
-        self._channel.require_same(self._channel.together(lambda: describe_model(self._model), what), what)
+        self.nodes.require_same_model(self._model, what)
         self._lay_out(False, what)
         if self._watch is not None:
             self._watch.locate(self.flat, self.slices)
 
     def _hand_over_changes(self) -> None:
         """Add what is in flight to those parameters that are still there, wherever they lie now."""
-        if not (changes := self.timing.changes()):
+        if not ((changes := self.timing.changes()) or self.nodes.place()):
             return
         buffers = [torch.zeros_like(x) for x in self.flat.parameters]
         for part, change in changes:
             part.of(buffers).add_(change)
-        tensors = dict(self._model.named_parameters())
+        self.nodes.spread_(buffers, "to take in a changed model")
+        tensors = {name: local(parameter) for name, parameter in self._model.named_parameters()}
         for slot in {(slot.buffer, slot.offset): slot for slot in self.flat.slots}.values():
             if slot.name in tensors and tensors[slot.name].shape == slot.shape:
                 tensors[slot.name].add_(slot.view(buffers).to(tensors[slot.name]))

@@ -114,12 +114,9 @@ class FlatState:
         return visits
 
     def _keep_apart(self, tensors: dict[str, Tensor]) -> dict[_Place, Slot]:
-        """Find the weights that stay with cuDNN."""
-        if all(x.is_cpu for x in self.parameters):
+        if not (names := self._immovable(tensors)):
             return {}
-        networks = (module for module in self._model.modules() if isinstance(module, nn.RNNBase))
-        weights = {id(weight) for network in networks for weight in network.parameters() if weight.is_cuda}
-        apart = {(slot.buffer, slot.offset): slot for slot in self.slots if id(tensors[slot.name]) in weights}
+        apart = {(slot.buffer, slot.offset): slot for slot in self.slots if slot.name in names}
         self._apart = [tensors[slot.name].data for slot in apart.values()]
         self._their_places = [slot.view(self.parameters) for slot in apart.values()]
         self._addresses = [
@@ -127,6 +124,14 @@ class FlatState:
             for slot, home in zip(self.slots, self._homes, strict=True)
         ]
         return apart
+
+    def _immovable(self, tensors: dict[str, Tensor]) -> set[str]:
+        """The weights that stay with cuDNN."""
+        if all(x.is_cpu for x in self.parameters):
+            return set()
+        networks = (module for module in self._model.modules() if isinstance(module, nn.RNNBase))
+        weights = {id(weight) for network in networks for weight in network.parameters() if weight.is_cuda}
+        return {name for name, tensor in tensors.items() if id(tensor) in weights}
 
     def _move_out(self, tensors: list[Tensor]) -> None:
         ours, copies = set(self._homes), {}
@@ -136,3 +141,16 @@ class FlatState:
                     copies[address] = tensor.untyped_storage().clone()
                 layout = tensor.storage_offset(), tensor.shape, tensor.stride()
                 tensor.data = tensor.new_empty(0).set_(copies[address], *layout)
+
+
+class FlatShards(FlatState):
+    """FSDP gathers from memory of its own, so this rank's shards stay there, and are copied in and out."""
+
+    def release(self) -> None:
+        pass
+
+    def in_place(self) -> bool:
+        return [shard.data_ptr() for _, shard in trainable(self._model)] == self._addresses
+
+    def _immovable(self, tensors: dict[str, Tensor]) -> set[str]:
+        return set(tensors)

@@ -12,7 +12,7 @@ import networkx as nx
 
 from decentsgd.algorithms.neighbours import Targets
 from decentsgd.comm.agreement import digest
-from decentsgd.comm.channel import Channel
+from decentsgd.engine.nodes import Nodes
 from decentsgd.errors import Disconnected, InputError
 from decentsgd.formatting import name_ranks
 from decentsgd.graph_manager import (
@@ -54,20 +54,21 @@ class _Foreign(Schedule):
 
 
 class Itinerary:
-    """Node i of `schedule` is rank `members[i]`. Constructing it and `settle` are collective.
+    """Node i of `schedule` is rank or site `members[i]`. Constructing it and `settle` are collective.
 
     Ranks in one process share their graphs and their schedule, and one of them does the work for all.
     """
 
     schedule: Schedule
 
-    def __init__(self, channel: Channel, graph: Any, schedule: Any, budget: float | None, seed: int) -> None:
+    def __init__(self, nodes: Nodes, graph: Any, schedule: Any, budget: float | None, seed: int) -> None:
+        channel, self._size = nodes.channel, nodes.count
         self._channel, self._seed, group = channel, seed, channel.group
         self._shared: dict[Hashable, Any] = (
             group.combine(None, lambda _: {}, _WHAT) if group.in_one_process else {}
         )
-        self.members = list(range(channel.size))
-        self._node = channel.rank
+        self.members = list(range(nodes.count))
+        self._node = nodes.index
         #: Whether the schedule is built here, and so at any budget.
         self.is_named = schedule is None or isinstance(schedule, str) or is_matrix(schedule)
 
@@ -122,8 +123,9 @@ class Itinerary:
         """Tells users' schedules apart, also where they differ only after many steps."""
         return None if _packed(self.schedule) else fingerprint(self.schedule, steps)
 
-    def links_at(self, t: int) -> list[Links]:
-        return [self._links(round_, t) for round_ in self.schedule.rounds_at(t)]
+    def links_at(self, t: int, carriers: Sequence[int] | None = None) -> list[Links]:
+        """`carriers` gives the rank that speaks for each node, where the nodes are sites."""
+        return [self._links(round_, t, carriers or self.members) for round_ in self.schedule.rounds_at(t)]
 
     def replan(self) -> None:
         """Build the same kind of schedule on the ranks that are left."""
@@ -153,7 +155,7 @@ class Itinerary:
 
     def _load(self, source: Any, directed: bool) -> tuple[str, ...]:
         """Returns the graphs' descriptions, under which they are kept."""
-        graphs = load_graphs(source, self._channel.size, seed=self._seed, directed=directed)
+        graphs = load_graphs(source, self._size, seed=self._seed, directed=directed)
         described = tuple(
             f"{g.name or 'one'} with {g.size()} edges ({_fingerprint(pack_graph(g), len(g))})" for g in graphs
         )
@@ -164,11 +166,11 @@ class Itinerary:
         """What to `solve`, and text by which the ranks compare it."""
         if is_name(source) or not is_matrix(source):
             return source, str(source) if self.is_named else type(source).__name__
-        given = load_matrices(source, self._channel.size)
+        given = load_matrices(source, self._size)
         return self._shared.setdefault(text := f"a mixing matrix ({digest(given)})", given), text
 
     def _checked(self, source: Any, graphs: list[nx.Graph], budget: float | None) -> Schedule:
-        size = self._channel.size
+        size = self._size
         if isinstance(source, type) or not callable(getattr(source, "rounds_at", None)):
             raise InputError(
                 f"schedule must be a name, a mixing matrix or an object with rounds_at(t), not {source!r}"
@@ -186,7 +188,7 @@ class Itinerary:
         return schedule
 
     def _check_steps(self, schedule: Schedule, graphs: list[nx.Graph]) -> None:
-        size = self._channel.size
+        size = self._size
         for t in range(_CHECKED_STEPS):
             rounds = schedule.rounds_at(t)
             if not isinstance(rounds, Sequence) or not all(isinstance(r, Round) for r in rounds):
@@ -197,8 +199,8 @@ class Itinerary:
                         f"step {t} of the schedule links {u} and {v}, but the graph on {size} ranks does not"
                     )
 
-    def _links(self, round_: Round, t: int) -> Links:
-        node, members = self._node, self.members
+    def _links(self, round_: Round, t: int, members: Sequence[int]) -> Links:
+        node = self._node
         targets, sources = round_.sends(node), round_.receives(node)
         try:
             links = Targets([members[target] for target in targets]), {members[s]: w for s, w in sources}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from decentsgd.engine.sharding import local
 from decentsgd.errors import InputError
 
 
@@ -38,9 +39,10 @@ class Slot(NamedTuple):
 
 
 def trainable(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in model.named_parameters():
-        _require_values(f"parameter {name}", tensor)
-        if tensor.requires_grad and tensor.numel():
+    """Of a sharded parameter, this rank's shard."""
+    for name, parameter in model.named_parameters():
+        _require_values(f"parameter {name}", parameter)
+        if parameter.requires_grad and (tensor := local(parameter)).numel():
             if tensor.layout != torch.strided:
                 raise InputError(f"parameter {name} is sparse; only dense parameters can be mixed")
             yield name, tensor
@@ -103,11 +105,6 @@ def untrained(model: nn.Module) -> dict[str, Tensor]:
 def _require_values(name: str, tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise InputError(f"{name} has no values yet; initialise the model or run one batch first")
-    if type(tensor).__name__ == "DTensor":  # importing that class takes a second
-        raise InputError(
-            f"{name} is a DTensor, and Gossip cannot mix a sharded model; leave out fully_shard, or cut the "
-            "model into the stages of a Pipeline"
-        )
 
 
 def _dense_stride(tensor: Tensor) -> tuple[int, ...]:

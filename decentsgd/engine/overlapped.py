@@ -22,7 +22,7 @@ class Overlapped(Blocking):
         self, runner: RoundRunner, buffers: list[Tensor], slices: Sequence[Slice], worker: Worker
     ) -> None:
         super().__init__(runner, buffers, slices)
-        self._copies = [torch.empty_like(x) for x in buffers]
+        self._copies = {part: torch.empty_like(part.of(buffers)) for part in slices}
         self._on_cpu = all(x.is_cpu for x in buffers)
         self._worker = worker
         self._job: Future[None] | None = None
@@ -41,7 +41,7 @@ class Overlapped(Blocking):
         if self._job is not None:
             self._worker.result(self._job)
             self._job = None
-        return [(part, part.of(self._copies)) for part in self._slices] if self._pending else []
+        return list(self._copies.items()) if self._pending else []
 
     def finish(self) -> None:
         for part, change in self.changes():
@@ -50,12 +50,12 @@ class Overlapped(Blocking):
 
     def state_dict(self) -> dict[str, Any]:
         self.changes()
-        return {"correction": self._copies if self._pending else None}
+        return {"correction": list(self._copies.values()) if self._pending else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.changes()
         self._pending = state["correction"] is not None
-        for copy, saved in zip(self._copies, state["correction"] or (), strict=self._pending):
+        for copy, saved in zip(self._copies.values(), state["correction"] or (), strict=self._pending):
             copy.copy_(saved)
 
     def close(self) -> None:
@@ -66,7 +66,8 @@ class Overlapped(Blocking):
         if not self._on_cpu:
             self.changes()
         passed = 0
-        for x, copy in zip(self._buffers, self._copies, strict=True):
+        for whole, copy in self._copies.items():
+            x = whole.of(self._buffers)
             for part, saved in zip(x.split(cache_length(x)), copy.split(cache_length(x)), strict=True):
                 passed += len(part)
                 self._await(passed)
@@ -85,7 +86,7 @@ class Overlapped(Blocking):
         try:
             with torch.no_grad():
                 for turn in turns:
-                    for elements in self._runner.change(turn.slice.of(self._copies), turn):
+                    for elements in self._runner.change(self._copies[turn.slice], turn):
                         self._advance(elements)
         finally:
             self._advance(math.inf)

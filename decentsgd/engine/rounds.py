@@ -8,6 +8,7 @@ from torch import Tensor
 
 from decentsgd.algorithms import Algorithm, Neighbours, Step
 from decentsgd.engine.itinerary import Links
+from decentsgd.engine.nodes import Nodes
 from decentsgd.engine.slices import Slice
 from decentsgd.exchange.mixer import Mixer
 from decentsgd.exchange.scratch import Scratch
@@ -24,16 +25,17 @@ class Turn(NamedTuple):
 
 
 class RoundRunner:
-    def __init__(self, rule: Algorithm, mixer: Mixer, rank: int, seed: int, relaxation: float) -> None:
+    def __init__(self, rule: Algorithm, mixer: Mixer, nodes: Nodes, seed: int, relaxation: float) -> None:
         self.rule = rule
-        self._mixer, self._rank, self._seed, self._relaxation = mixer, rank, seed, relaxation
+        self._mixer, self._nodes, self._seed, self._relaxation = mixer, nodes, seed, relaxation
         self._scratch = Scratch()
 
     def run(self, x: Tensor, turn: Turn) -> None:
-        part = turn.slice
+        part, channel = turn.slice, self._nodes.channel
+        size = len(self._nodes.carriers(part.stripe) or channel.members)
         for trade in self._trades(turn):
             self.rule.update(
-                x, Neighbours(self._rank, trade, x, turn.loss, part.state, part.sizes, self._mixer)
+                x, Neighbours(channel.rank, trade, x, turn.loss, part.state, part.sizes, self._mixer, size)
             )
 
     def change(self, snapshot: Tensor, turn: Turn) -> Iterator[int]:

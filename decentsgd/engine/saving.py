@@ -19,11 +19,12 @@ FORMAT = Format("state of Gossip")
 
 def save(channel: Channel, settings: Settings, itinerary: Itinerary, engine: Engine) -> dict[str, Any]:
     in_flight = engine.timing.state_dict()  # first: an exchange in flight also changes the rule's state
-    whole = len(itinerary.members) == channel.size
+    whole = len(itinerary.members) == engine.nodes.count
     return FORMAT.stamp(
         {
             "rank": channel.rank,
             "size": channel.size,
+            "site": engine.nodes.place(),
             "steps": engine.steps,
             "options": settings.maths() | {"schedule": itinerary.identity},
             "layout": [str(slot) for slot in engine.flat.slots],
@@ -54,6 +55,8 @@ def load(state: Any, channel: Channel, settings: Settings, itinerary: Itinerary,
             f"this is the state of rank {state['rank']} of {state['size']}, not of rank {channel.rank} of "
             f"{channel.size}; each rank saves and loads its own"
         )
+    if (then := state.get("site")) != (now := engine.nodes.place()):
+        raise InputError(f"the state was saved {_where(then)}, but this Gossip runs {_where(now)}")
     _check_options(state, settings, itinerary)
     for saved, slot in zip_longest(state["layout"], engine.flat.slots, fillvalue="nothing more"):
         if saved != str(slot):
@@ -63,7 +66,7 @@ def load(state: Any, channel: Channel, settings: Settings, itinerary: Itinerary,
 
     buffers = engine.flat.parameters
     engine.timing.changes()
-    if state["schedule"] is not None and len(itinerary.members) == channel.size:
+    if state["schedule"] is not None and len(itinerary.members) == engine.nodes.count:
         itinerary.restore(state["schedule"])
     for part, saved in zip(engine.slices, state["algorithm"], strict=True):
         part.state = _copied(saved, part.of(buffers).device)
@@ -83,6 +86,13 @@ def _check_options(state: dict[str, Any], settings: Settings, itinerary: Itinera
         raise InputError(
             "the state was saved with another schedule: this one starts alike, but has other rounds later"
         )
+
+
+def _where(site: dict[str, Any] | None) -> str:
+    if site is None:
+        return "without sites"
+    kind = "shard" if site["sharded"] else "rank"
+    return f"as {kind} {site['index']} of {site['size']} in site {site['node']} of {site['nodes']}"
 
 
 def _slices(engine: Engine) -> list[list[int]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -14,6 +15,7 @@ from decentsgd import algorithms
 from decentsgd.algorithms import Algorithm, Outer, identity
 from decentsgd.algorithms.drift import WithDrift
 from decentsgd.algorithms.outer import WithOuter
+from decentsgd.engine.slices import WHOLE
 from decentsgd.errors import InputError
 from decentsgd.exchange.wires import WIRES, build_wire
 from decentsgd.graph_manager import Schedule, whole_number
@@ -50,6 +52,8 @@ class Settings:
     #: From the schedule: the rounds between two outer steps, and the steps over which slices take turns.
     cycle: int = 1
     turns: int = 1
+    #: From the sites: where the slices must be cut, so that one rank of each site carries each.
+    stripes: tuple[Fraction, ...] = WHOLE
 
     @cached_property
     def streams(self) -> bool:

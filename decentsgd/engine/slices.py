@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +15,7 @@ from decentsgd.engine.layout import Slot, buffer_lengths
 
 _ALIGNMENT = 64  # values
 _SHORTEST = 4096  # below this, a message's overhead would outweigh its values
+WHOLE = (Fraction(0),)  # one stripe
 
 
 @dataclass(eq=False)
@@ -25,6 +28,8 @@ class Slice:
     sizes: tuple[int, ...]
     #: How many steps ahead of the schedule it runs. Streamed slices differ in this, and so take turns.
     lead: int
+    #: Which ranks of a site carry it.
+    stripe: int = 0
     state: dict[str, Any] = field(default_factory=dict)
 
     def of(self, buffers: Sequence[Tensor]) -> Tensor:
@@ -41,8 +46,10 @@ class Slice:
         )
 
 
-def cut(slots: Sequence[Slot], longest: int | None, turns: int) -> list[Slice]:
-    """Cut the buffers into slices of at most `longest` values, spread over `turns` steps."""
+def cut(
+    slots: Sequence[Slot], longest: int | None, turns: int, stripes: Sequence[Fraction] = WHOLE
+) -> list[Slice]:
+    """Cut the buffers into slices of at most `longest` values and one stripe, spread over `turns` steps."""
     lengths = buffer_lengths(slots)
     total, slices, passed = sum(lengths), list[Slice](), 0
     for buffer, length in enumerate(lengths):
@@ -51,10 +58,19 @@ def cut(slots: Sequence[Slot], longest: int | None, turns: int) -> list[Slice]:
             count *= -(-length // (count * longest))
         edges = [length * k // count // _ALIGNMENT * _ALIGNMENT for k in range(count)] + [length]
         ends = {slot.span[1] for slot in slots if slot.buffer == buffer}
-        for start, stop in pairwise(edges):
+        borders = stripe_edges(length, stripes)
+        for start, stop in pairwise(sorted({*edges, *borders})):
             inside = sorted({start, stop} | {end for end in ends if start < end < stop})
             sizes = tuple(b - a for a, b in pairwise(inside))
             lead = (passed + (start + stop) // 2) * turns // total
-            slices.append(Slice(len(slices), buffer, start, stop, sizes, lead))
+            slices.append(
+                Slice(len(slices), buffer, start, stop, sizes, lead, bisect_right(borders, start) - 1)
+            )
         passed += length
     return slices
+
+
+def stripe_edges(length: int, stripes: Sequence[Fraction]) -> list[int]:
+    """Where each stripe begins in a buffer of this length."""
+    unit = _ALIGNMENT if length >= _SHORTEST * len(stripes) else 1
+    return [int(length * start) // unit * unit for start in stripes]

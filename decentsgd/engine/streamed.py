@@ -63,7 +63,7 @@ class Streamed(Blocking):
     def state_dict(self) -> dict[str, Any]:
         flights = [
             {
-                "slice": flight.slice.index,
+                "slice": self._slices.index(flight.slice),
                 "step": flight.step.number,
                 "rounds": flight.step.rounds,
                 "rates": [(part.start, part.stop, lr) for part, lr in flight.step.rates],

@@ -38,14 +38,14 @@ class Mixer:
         self._piece_bytes = piece_bytes
         self._fleet: Fleet | None = None
         self._host = Host(channel)
-        self._may_share = in_place and not channel.stage_all
+        self._may_share = in_place
         self._in_place = InPlace(channel, self._host, self.findings)
         self._scratch = Scratch()
 
     def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A buffer for parameters: in shared memory, if a partner could mix it in place there."""
-        wanted = self._may_share and device.type == "cpu" and self._wire.is_exact(dtype)
-        shared = self._in_place.allocate(numel, dtype, wanted)
+        wanted = not self._channel.stage_all and device.type == "cpu" and self._wire.is_exact(dtype)
+        shared = self._in_place.allocate(numel, dtype, wanted) if self._may_share else None
         return torch.empty(numel, dtype=dtype, device=device) if shared is None else shared
 
     def prepare(self, buffers: Sequence[Tensor]) -> None:

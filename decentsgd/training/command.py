@@ -17,6 +17,7 @@ from decentsgd.comm.group import Group
 from decentsgd.comm.launch import launched_count, launcher_rank
 from decentsgd.comm.local.launch import VirtualLaunch
 from decentsgd.errors import InputError
+from decentsgd.formatting import counted
 from decentsgd.training import signals, sweep
 from decentsgd.training.exits import BAD_INPUT, DONE, FAILED, STOPPED, print_error
 
@@ -74,11 +75,12 @@ def _train(request: Request, group: Group | None, prints: bool, started: Callabl
     try:
         if group is None:
             ranks = request.options.virtual or 1
-            request, _, graph = _for_ranks(request, ranks, None)
+            request, graph = _for_ranks(request, ranks, None)
         else:
             with contextlib.closing(Agreement(group)) as ranks_agree:
-                checks = functools.partial(_for_ranks, request, group.size, group)
-                request, _, graph = ranks_agree.together(checks, "at start-up")
+                hosts = _hosts(ranks_agree) if request.options.sites == "host" else []
+                checks = functools.partial(_for_ranks, request, group.size, group, hosts)
+                request, graph = ranks_agree.together(checks, "at start-up")
     except InputError as error:
         if prints:
             print_error(str(error))
@@ -147,9 +149,14 @@ def _explain(found: Difference) -> str:
     )
 
 
+def _hosts(ranks: Agreement) -> list[int]:
+    """For each rank, the first on its host."""
+    return list(ranks.gather(ranks.group.host_ranks()[0], "at start-up").values())
+
+
 def _for_ranks(
-    request: Request, ranks: int, group: Group | None
-) -> tuple[Request, Group | None, nx.Graph | None]:
+    request: Request, ranks: int, group: Group | None, hosts: Sequence[int] = ()
+) -> tuple[Request, nx.Graph | None]:
     from decentsgd.algorithms import RULES
     from decentsgd.graph_manager import default_name
 
@@ -164,13 +171,13 @@ def _for_ranks(
         raise InputError(f"--virtual is {ranks}, and the limit is {world.MOST_VIRTUAL_RANKS}")
     if options.algorithm == "ddp" and (group is None or group.in_one_process):
         raise InputError("--algorithm ddp cannot run on virtual ranks; use allreduce, or mpirun or torchrun")
-    graph = _graph_for(options, ranks)
+    graph = _graph_for(options, ranks, hosts)
     if graph is not None and options.schedule is None:
         options = dataclasses.replace(options, schedule=default_name([graph]))
-    return dataclasses.replace(request, options=options), group, graph
+    return dataclasses.replace(request, options=options), graph
 
 
-def _graph_for(options: Options, ranks: int) -> nx.Graph | None:
+def _graph_for(options: Options, ranks: int, hosts: Sequence[int]) -> nx.Graph | None:
     """Check the options against the size of the job, and load the graph that its replicas gossip on."""
     stages = options.stages
     if ranks % stages:
@@ -188,13 +195,27 @@ def _graph_for(options: Options, ranks: int) -> nx.Graph | None:
 
     from decentsgd.graph_manager import is_directed, load_graph
 
+    nodes = _count_sites(options, ranks // stages, hosts) if options.sites else ranks // stages
     try:
-        return load_graph(
-            options.graph, ranks // stages, seed=options.seed, directed=is_directed(options.schedule)
-        )
+        return load_graph(options.graph, nodes, seed=options.seed, directed=is_directed(options.schedule))
     except InputError as error:
-        if stages == 1:
+        if stages == 1 and not options.sites:
             raise
+        cause, kind = (
+            (f"--sites {options.sites}", "site") if options.sites else (f"--stages {stages}", "replica")
+        )
         raise InputError(
-            f"{error} (with --stages {stages} the graph's nodes are the {ranks // stages} replicas)"
+            f"{error} (with {cause} the graph's nodes are the {counted(nodes, kind)})"
         ) from error
+
+
+def _count_sites(options: Options, replicas: int, hosts: Sequence[int]) -> int:
+    if options.sites != "host":
+        if replicas % (sites := int(options.sites or 1)):
+            what = counted(replicas, "rank" if options.stages == 1 else "replica")
+            raise InputError(f"--sites {sites} does not divide {what}; use a divisor, or --sites host")
+        return sites
+    pipelines = [set(hosts[first : first + options.stages]) for first in range(0, len(hosts), options.stages)]
+    if any(len(each) > 1 for each in pipelines):
+        raise InputError("--sites host needs all stages of a pipeline on one host; use --sites N")
+    return len(set(hosts)) or 1

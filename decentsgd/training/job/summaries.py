@@ -37,6 +37,8 @@ def header(run: Run, name: str, parameters: int) -> str:
             f"graph {options.graph}, schedule {options.schedule}, budget {gossip.schedule.budget:g} "
             f"(matchings a step: {gossip.schedule.matchings_per_step:.3g}), rule {options.algorithm}"
         )
+        if options.sites:
+            rows["ranks"] += f", in {counted(gossip.schedule.size or 1, 'site')}"
         if gossip.algorithm.uses_loss:
             rows["gossip"] += f", leader step every {options.leader_every}"
         if gossip.route:

@@ -151,6 +151,7 @@ def build_method(
         outer=outer,
         drift=options.drift,
         average_every=options.average_every,
+        site=_site(options.sites, learner),
         piece_bytes=piece_bytes,
         seed=options.seed,
         timeout=options.timeout,
@@ -158,6 +159,10 @@ def build_method(
         group=learner.group,
     )
     return Method(gossip, choice=gossip.choice)
+
+
+def _site(sites: str | None, learner: Learner) -> str | int | None:
+    return sites if sites in (None, "host") else learner.replica * int(sites) // learner.replicas
 
 
 def _baseline(options: Options, learner: Learner) -> Method:

@@ -67,6 +67,13 @@ def _algorithm(word: str) -> str:
     return values.name_or_factory([*RULES, *BASELINES])(word)
 
 
+def _sites(word: str) -> str:
+    try:
+        return "host" if word.lower() == "host" else str(values.count(word))
+    except ValueError:
+        raise ValueError(f"expected a number of sites, or host, not {word!r}") from None
+
+
 def _schedule(word: str) -> str:
     try:
         return values.name_or_factory(SCHEDULES)(word)
@@ -121,6 +128,15 @@ class Options:
         "cycle, step by step, through N relabelled copies of the graph",
         GOSSIP | RESIZABLE,
         "{} graphs in rotation",
+    )
+    sites: str | None = _flag(
+        None,
+        "N|host",
+        _sites,
+        "N equal sites of consecutive ranks, or one for each host; a site holds one model, and the graph's "
+        "nodes are the sites",
+        GOSSIP | RESIZABLE,
+        "sites: {}",
     )
     algorithm: str = _flag(
         "mix",
@@ -384,6 +400,10 @@ class Options:
             raise InputError(
                 f"--algorithm {self.algorithm} cannot be cut into --stages; use allreduce or a gossip rule"
             )
+        if self.sites and self.models_time:
+            raise InputError("the modelled time knows no sites; leave out --sites, or its flags")
+        if self.sites and self.survive:
+            raise InputError("--survive cannot go with --sites: each rank carries a part of its site's model")
         if self.survive and staged:
             raise InputError("--survive cannot go with --stages: a pipeline needs every one of its stages")
         if self.survive and baseline and not baseline.survives:
