@@ -42,7 +42,7 @@ def _kind(run: Run) -> str:
         for name, value in run.options.items()
         if name not in _IGNORED and value not in (None, {}, _DEFAULTS.get(name))
     }
-    return json.dumps([run.ranks, chosen], sort_keys=True)
+    return json.dumps([run.ranks, chosen, run.changes], sort_keys=True)
 
 
 def _shared_name(members: list[tuple[Run, str]]) -> str:

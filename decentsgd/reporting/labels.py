@@ -28,7 +28,8 @@ def setups(runs: Sequence[Run], hidden: Collection[str] = ()) -> list[str]:
     keys = dict.fromkeys(key for each in options for key in each if key not in unshown)
     columns = [_apart(key, [each.get(key) for each in options]) for key in keys]
     return [
-        ", ".join(filter(None, [*_method(run), *words])) for run, *words in zip(runs, *columns, strict=True)
+        ", ".join(filter(None, [*_method(run), *words, *_changes(run)]))
+        for run, *words in zip(runs, *columns, strict=True)
     ]
 
 
@@ -37,6 +38,20 @@ def _method(run: Run) -> list[str]:
     algorithm, schedule, budget, graph = (run.options.get(key) for key in _METHOD)
     name = run.method.partition(",")[0] or f"{algorithm or ''} {schedule or ''}".strip()
     return [name, Path(str(graph or "")).name, "" if budget in (None, 1) else f"budget {budget}"]
+
+
+def _changes(run: Run) -> list[str]:
+    """The options are those that the run ended with, so one that began otherwise must say so."""
+    return [
+        f"changed at step {step} from {_earlier(before) or 'other settings'}"
+        for step, before in run.changes.items()
+    ]
+
+
+def _earlier(before: dict[str, Any]) -> str:
+    """An option without a value was not in use."""
+    words = [_option(key, value) for key, value in before.items()]
+    return " ".join(filter(None, words)) or " ".join(f"no {key.replace('_', '-')}" for key in before)
 
 
 def _flat(options: dict[str, Any]) -> dict[str, Any]:

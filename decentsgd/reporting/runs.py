@@ -26,6 +26,8 @@ class Run:
     method: str
     ranks: int | None
     options: dict[str, Any]
+    #: By each step at which the run was resumed with other options or ranks, what they were before.
+    changes: dict[int, dict[str, Any]]
     #: The lines of metrics.jsonl, one for each evaluation, and those of steps.jsonl.
     epochs: list[Line]
     steps: list[Line]
@@ -55,7 +57,11 @@ def read_run(folder: Path) -> Run:
     epochs = _read_log(folder / "metrics.jsonl", "epoch", damaged)
     steps = _read_log(folder / "steps.jsonl", "step", damaged)
     method, ranks = str(config.get("method") or ""), config.get("ranks")
-    return Run(folder, method, ranks, config["options"], epochs, steps, damaged)
+    try:
+        changes = {int(change["step"]): dict(change["before"]) for change in config.get("changes", ())}
+    except (LookupError, TypeError, ValueError):
+        raise InputError(f"{folder / 'config.json'} is damaged; restore it or leave this run out") from None
+    return Run(folder, method, ranks, config["options"], changes, epochs, steps, damaged)
 
 
 def _read_log(path: Path, position: str, damaged: dict[Path, list[int]]) -> list[Line]:

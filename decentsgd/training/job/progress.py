@@ -59,6 +59,8 @@ class Progress:
     own_history: list[dict[str, float]] = field(default_factory=list)
     #: The examples and the sum of their losses since the last line of steps.jsonl.
     unlogged: tuple[int, float] = (0, 0.0)
+    #: As in `Manifest`.
+    changes: list[dict[str, Any]] = field(default_factory=list)
 
     def count_step(self, epoch_steps: int) -> None:
         self.step += 1

@@ -48,9 +48,20 @@ class Manifest:
     tuning: dict[str, Any]
     ranks: int
     files: dict[str, str] = dataclasses.field(default_factory=dict)
+    #: Each resume with other ranks or options: its "step", what was different "before", and the "checkpoint".
+    changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    @property
+    def alive(self) -> list[int]:
+        return [rank for rank in range(self.ranks) if rank_file(rank) in self.files]
 
     def continues_exactly(self, ranks: int) -> bool:
+        """Whether a job of this size has the very ranks that saved it."""
         return self.ranks == ranks == len(self.files)
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08d}"
 
 
 def rank_file(rank: int) -> str:
@@ -58,7 +69,10 @@ def rank_file(rank: int) -> str:
 
 
 class Checkpoints:
-    """The checkpoints of a run. The newest two are kept. Methods that take `channel` are collective."""
+    """The checkpoints of a run. Methods that take `channel` are collective.
+
+    The newest two are kept, and each from which the run went on with a change.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -70,7 +84,7 @@ class Checkpoints:
 
     def save(self, channel: Agreement, manifest: Manifest, state: dict[str, Any], prune: bool) -> None:
         """Write this rank's `state`. `prune` is set on one rank of each host, whose disk may be its own."""
-        folder = self._root / f"step-{manifest.step:08d}"
+        folder = self._root / folder_name(manifest.step)
         path, what = folder / rank_file(channel.rank), f"while saving step {manifest.step}"
 
         def write_own() -> tuple[str, str]:
@@ -90,13 +104,14 @@ class Checkpoints:
             raise Failure(f"{error}; {kept}") from error
         previous, self.newest = self.newest, folder
         if prune:
+            turning_points = {change["step"] for change in manifest.changes}
             for step, old in self._folders().items():
-                if step < manifest.step and old != previous:
+                if step < manifest.step and old != previous and step not in turning_points:
                     shutil.rmtree(old, ignore_errors=True)
 
     def save_alone(self, rank: int, manifest: Manifest, state: dict[str, Any]) -> None:
         """A checkpoint of this rank only, for when the ranks can no longer agree. Others may do the same."""
-        folder = self._root / f"step-{manifest.step:08d}"
+        folder = self._root / folder_name(manifest.step)
         if not (folder / MANIFEST).exists():
             files = {
                 rank_file(rank): storage.write_tensors(folder / rank_file(rank), _RANK_FORMAT.stamp(state))
@@ -141,7 +156,7 @@ def _read_manifest(folder: Path) -> Manifest:
     try:
         manifest = storage.from_fields(Manifest, content)
         # Version 1 has no checksum, but it says some things twice.
-        twice = folder.name == f"step-{manifest.step:08d}" and manifest.epoch == len(manifest.history)
+        twice = folder.name == folder_name(manifest.step) and manifest.epoch == len(manifest.history)
     except (TypeError, ValueError) as error:
         raise Damaged(f"{path} is damaged") from error
     if not (twice or "sha256" in content):

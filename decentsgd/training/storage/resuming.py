@@ -17,8 +17,8 @@ from decentsgd.factories import is_factory
 from decentsgd.formatting import counted
 from decentsgd.graph_manager import SCHEDULES
 from decentsgd.training.options.command_line import show
-from decentsgd.training.options.declared import FREE, RESIZABLE, Options, flag, having
-from decentsgd.training.storage.checkpoints import Checkpoints, Manifest
+from decentsgd.training.options.declared import FREE, RESIZABLE, Options, Trait, flag, having
+from decentsgd.training.storage.checkpoints import Checkpoints, Manifest, folder_name
 from decentsgd.training.storage.folder import RunFolder
 
 
@@ -38,6 +38,32 @@ def find_checkpoint(
     return None, [f"{folder.path} has no checkpoint, so the run starts afresh"]
 
 
+def differences(options: Options, stored: Manifest, ranks: int) -> dict[str, Any]:
+    """What shapes the result and was different up to the checkpoint, with its value there."""
+    now = options.record()
+    # An option that a later version added was not in use when the checkpoint was written.
+    before = now | {name: Options().record()[name] for name in options.given} | stored.options
+    free, resized = set(having(FREE)), not stored.continues_exactly(ranks)
+    if resized:
+        free.remove("graph")  # otherwise `check_inputs` sees to it that it has only moved
+    elif _is_file(now["schedule"]) and _is_file(before["schedule"]):
+        free.add("schedule")  # a mixing matrix may move: Gossip compares its content
+    changed = {name: before[name] for name in now if now[name] != before[name] and name not in free}
+    return {"ranks": len(stored.files)} | changed if resized else changed
+
+
+def has_finished(options: Options, stored: Manifest) -> bool:
+    last = stored.history[-1] if stored.history else {}
+    if options.until and last.get("step") == stored.step and options.until.met_by(last):
+        return True
+    return stored.step == options.steps if options.steps else stored.epoch == options.epochs
+
+
+def change_at(stored: Manifest, before: dict[str, Any]) -> dict[str, Any]:
+    """An entry of `Manifest.changes`."""
+    return {"step": stored.step, "before": before, "checkpoint": f"checkpoints/{folder_name(stored.step)}"}
+
+
 def identify_inputs(options: Options, graph: nx.Graph | None, fingerprint: str) -> dict[str, str]:
     """The graph and the data, described by what they hold and not by where they are."""
     inputs = {"data": fingerprint}
@@ -51,23 +77,19 @@ def identify_inputs(options: Options, graph: nx.Graph | None, fingerprint: str) 
 
 def _check_options(options: Options, stored: Manifest, ranks: int) -> None:
     """Refuse, by name, the options that would make the rest of the run differ from its beginning."""
-    now = options.record()
-    # An option that a later version added was not in use when the checkpoint was written.
-    before = now | {name: Options().record()[name] for name in options.given} | stored.options
-    free = having(FREE) + ([] if stored.continues_exactly(ranks) else having(RESIZABLE))
-    if _is_file(now["schedule"]) and _is_file(before["schedule"]):
-        free.append("schedule")  # a mixing matrix may move: Gossip compares its content
-    changed = [name for name in now if now[name] != before[name] and name not in free]
-    # One change, such as the algorithm, may switch many options off; those are not worth naming.
-    asked = [name for name in changed if None not in (now[name], before[name]) or name in options.given]
-    if changed:
-        listed = "; ".join(
-            f"{flag(name)} was {_shown(before[name])} and is now {_shown(now[name])}"
-            for name in asked or changed
-        )
+    before = _asked_to_change(options, stored, ranks)
+    # PowerSGD's memory holds gradients at a period of 1, and parameters at any other.
+    retunes = before.keys() <= set(having(Trait.RETUNABLE)) and options.algorithm != "powersgd"
+    if before and not (retunes and before.keys() & options.given):  # a flag that is left out may be forgotten
+        on_purpose = "give --budget or --traffic to change it on purpose, " * (retunes and options.gossips)
         raise InputError(
-            f"cannot resume {options.out} with other options: {listed}. Repeat the run's own flags, "
-            "or use another --out"
+            f"cannot resume {options.out} with other options: {_in_words(options, before)}. Repeat the run's "
+            f"own flags, {on_purpose}or use another --out"
+        )
+    if before and has_finished(options, stored):
+        raise InputError(
+            f"{_in_words(options, before)}, but {options.out} has finished; let it run longer, or use "
+            "another --out"
         )
     begun = stored.epoch + (stored.step_in_epoch > 0)
     if options.steps and options.steps < stored.step:
@@ -76,6 +98,22 @@ def _check_options(options: Options, stored: Manifest, ranks: int) -> None:
         )
     if not options.steps and options.epochs < begun:
         raise InputError(f"--epochs is {options.epochs}, but {options.out} has already reached epoch {begun}")
+
+
+def _asked_to_change(options: Options, stored: Manifest, ranks: int) -> dict[str, Any]:
+    """The differences, less those that come with another number of ranks."""
+    before = differences(options, stored, ranks)
+    implied = ["ranks", "graph", *having(RESIZABLE)] if "ranks" in before else []
+    return {name: value for name, value in before.items() if name not in implied}
+
+
+def _in_words(options: Options, before: dict[str, Any]) -> str:
+    now = options.record()
+    # One change, such as the algorithm, may switch many options off; those are not worth naming.
+    asked = [name for name in before if None not in (now[name], before[name]) or name in options.given]
+    return "; ".join(
+        f"{flag(name)} was {_shown(before[name])} and is now {_shown(now[name])}" for name in asked or before
+    )
 
 
 def _is_file(schedule: str | None) -> bool:
@@ -88,13 +126,19 @@ def _notes(options: Options, stored: Manifest, ranks: int) -> list[str]:
         return [f"the run has finished its {counted(stored.step, 'step')}; a larger --steps continues it"]
     if not options.steps and stored.epoch == options.epochs:
         return [f"the run has finished its {counted(stored.epoch, 'epoch')}; a larger --epochs continues it"]
+    before = _asked_to_change(options, stored, ranks)
     if stored.continues_exactly(ranks):
         lines = [f"resuming after step {stored.step}, in epoch {stored.epoch + 1}"]
+        if before:
+            lines.append(f"{_in_words(options, before)}. Each rank keeps its model and optimizer state")
     else:
         lines = [
             f"the checkpoint is of {counted(len(stored.files), 'rank')} and this job has {ranks}: resuming "
-            f"from the averaged model at the start of epoch {stored.epoch + 1}, with a fresh optimizer state"
+            f"from the averaged model at the start of epoch {stored.epoch + 1}, with a fresh optimizer state "
+            "and a fresh state of the method"
         ]
+        if before:
+            lines.append(_in_words(options, before))
     if options.plan is not None:
         lines.append("--plan is not read again: the run keeps the settings that it started with")
     horizon, epoch_steps = stored.tuning["horizon"], stored.tuning.get("epoch_steps")
@@ -130,7 +174,7 @@ def check_inputs(inputs: dict[str, str], stored: Manifest, ranks: int) -> None:
 def average_ranks(
     checkpoints: Checkpoints, stored: Manifest, module: nn.Module
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The unsplit model averaged over a checkpoint's ranks, and each file's own history."""
+    """The plain mean of a checkpoint's unsplit models, buffers included, and each file's own history."""
     model: dict[str, Any] = {}
     totals: dict[str, Tensor] = {}
     holders: dict[str, int] = defaultdict(int)
