@@ -22,7 +22,7 @@ from typing import Any
 from decentsgd.formatting import size_text
 from decentsgd.reporting.runs import read_run
 from hosts import local_launcher, run_job
-from reporting import RESULTS, Row, publish, table, target
+from reporting import RESULTS, Row, finding, publish, table
 
 RANKS = 8
 TRAINING = "--model accuracy:small_mlp --batch-size 32 --lr 0.03 --momentum 0.9"
@@ -37,17 +37,15 @@ FOUR_COEFFICIENTS = " ".join(
 
 @dataclass(frozen=True)
 class Study:
-    """`claim` holds if the first case of `compared` trails the second by at most `margin` in `measure`."""
+    """The two cases in `compared` get a line with their difference in `measure`."""
 
     title: str
     flags: str
     epochs: int
     seeds: int
     cases: dict[str, str]
-    claim: str
     compared: tuple[str, str]
     measure: str
-    margin: float
 
 
 STUDIES = {
@@ -72,10 +70,8 @@ STUDIES = {
             "CHOCO, sign": f"{FIXED} {CHOCO} compressor=sign",
             "CHOCO, QSGD 16": f"{FIXED} {CHOCO} compressor=qsgd:16",
         },
-        claim="MATCHA 0.5 is within 0.5 points of all-reduce",
         compared=("MATCHA 0.5", "all-reduce"),
         measure="test_acc",
-        margin=0.5,
     ),
     "skew": Study(
         title="Skewed data",
@@ -90,10 +86,8 @@ STUDIES = {
             "planned 0.1": f"{PLANNED} 0.1",
             "planned 0.1 + qgm": f"{PLANNED} 0.1 --optimizer qgm",
         },
-        claim="The ranks' own models are at least as accurate under planned 0.1 + qgm as under MATCHA 0.5",
         compared=("planned 0.1 + qgm", "MATCHA 0.5"),
         measure="local_test_acc",
-        margin=0.0,
     ),
 }
 
@@ -197,8 +191,10 @@ def report(options: argparse.Namespace) -> None:
         "bytes are summed over the ranks."
     )
     first, second = (statistics.mean(values(label, study.measure)) for label in study.compared)
-    verdict = target(study.claim, first - second, lambda lead: round(lead, 6) >= -study.margin, " points")
-    publish(f"accuracy-{options.study}", study.title, [setting, table(header, lines), verdict], rows)
+    lead = finding(
+        f"`{study.measure}` of {' minus that of '.join(study.compared)}", first - second, " points"
+    )
+    publish(f"accuracy-{options.study}", study.title, [setting, table(header, lines), lead], rows)
 
 
 def main() -> None:

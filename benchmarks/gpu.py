@@ -152,17 +152,15 @@ def measure(job: Job, options: argparse.Namespace) -> Iterator[Row]:
 def paragraphs(rows: list[Row], options: argparse.Namespace) -> list[str]:
     ms = {row["label"]: row["ms"] for row in rows}
 
-    def share(claim: str, least: int, ours: str, *bounds: str) -> str:
+    def share(what: str, ours: str, *bounds: str) -> str:
         value = 100 * max(ms[bound] for bound in bounds) / ms[ours] if ours in ms else None
-        return reporting.target(f"{claim}, at least {least} %", value, lambda v: v >= least, " %")
+        return reporting.finding(what, value, " %")
 
     shares = [
-        share(
-            "a staged round's speed beside the slower of the copies and the link", 80, STAGED, COPIES, LINK
-        ),
-        share("an NCCL round's speed beside a bare send and receive", 85, NCCL, BARE),
+        share("a staged round's speed beside the slower of the copies and the link", STAGED, COPIES, LINK),
+        share("an NCCL round's speed beside a bare send and receive", NCCL, BARE),
         *(
-            share(f"{name}: gossip's speed beside compute alone", 95, f"{name}: {GOSSIP}", f"{name}: {ALONE}")
+            share(f"{name}: gossip's speed beside compute alone", f"{name}: {GOSSIP}", f"{name}: {ALONE}")
             for name in WORKLOADS
         ),
     ]

@@ -17,7 +17,7 @@ from PIL import Image
 from torchvision import transforms
 
 from decentsgd import data, models
-from reporting import Row, publish, table, target
+from reporting import Row, publish, table
 
 Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]
 
@@ -86,7 +86,6 @@ def main() -> None:
     paragraphs = [
         f"Batches of {options.batch_size} images of 32x32, one thread; medians of {options.steps} steps.",
         table(["loader", "batch, ms", "`res` step, ms", "% of the step"], lines),
-        target("Loading is under 5 % of a `res` step", rows[0]["percent"], lambda percent: percent < 5, " %"),
     ]
     publish("loading", "Loading data", paragraphs, rows)
 

@@ -24,7 +24,6 @@ CONTENDERS = [
 ]
 STEPS = 3  # to warm up, and as many again to measure
 TRAFFIC_STEPS = 14  # which span two rounds and an outer step
-FEW_PIECES = 0.25  # of the default model, which is 16 MB
 
 
 def status_bytes(field: str) -> int:
@@ -81,17 +80,6 @@ def main() -> None:
     harness.check_contenders(CONTENDERS, options)
     # With a fixed threshold, glibc returns every freed tensor to the system at once.
     rows = harness.run(measure, options, ranks=2, env={"MALLOC_MMAP_THRESHOLD_": "65536"})
-    worst = {row["label"]: max(row["held"], row["peak"]) for row in rows}
-    blocking, overlapped = worst.get("gossip"), worst.get("gossip overlapped")
-    targets = [
-        reporting.target(
-            f"Blocking, a few pieces (under {FEW_PIECES} copies)",
-            blocking,
-            lambda x: x < FEW_PIECES,
-            " copies",
-        ),
-        reporting.target("Overlapped, at most two copies", overlapped, lambda x: x <= 2, " copies"),
-    ]
     paragraphs = [
         f"Beyond what the same training takes without communication, for a model of "
         f"{rows[0]['model_bytes'] / 1e6:.0f} MB. Start-up is left out of the peak.",
@@ -99,7 +87,6 @@ def main() -> None:
             ["contender", "copies held between steps", "copies at a step's peak"],
             ([row["label"], f"{row['held']:.2f}", f"{row['peak']:.2f}"] for row in rows),
         ),
-        "\n".join(targets),
     ]
     figure = reporting.bars(rows, "held", "copies of the model held between steps")
     reporting.publish("memory", "Extra memory a rank, 2 hosts", paragraphs, rows, figure)

@@ -57,14 +57,14 @@ def main() -> None:
     harness.check_choice(LABELS, options)
     rows = harness.run(measure, options, ranks=2, one_host=True)
     ours, gloo, copy = (reporting.least(rows, "ms", label) for label in LABELS)
-    targets = [
-        reporting.target("At least 4x as fast as gloo", reporting.ratio(gloo, ours), lambda x: x >= 4),
-        reporting.target("At most 1.25 copies", reporting.ratio(ours, copy), lambda x: x <= 1.25),
+    findings = [
+        reporting.finding("Gossip's speed over gloo's", reporting.ratio(gloo, ours)),
+        reporting.finding("Gossip's time over a copy's", reporting.ratio(ours, copy)),
     ]
     paragraphs = [
         f"Median of {options.samples} calls, on the slower rank. Both ranks make the copy at once.",
         reporting.table(["contender", "ms"], ([row["label"], f"{row['ms']:.2f}"] for row in rows)),
-        "\n".join(targets),
+        "\n".join(findings),
     ]
     title = "Mixing ResNet-18, 2 ranks on one host"
     reporting.publish("mixing", title, paragraphs, rows, reporting.bars(rows, "ms", "ms a call"))

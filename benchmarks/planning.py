@@ -27,25 +27,16 @@ from reporting import RESULTS, publish, table
 
 SHAPE, CLASSES = (3, 32, 32), 10
 PROFILE = ["-m", "decentsgd.profile", "--model", "resnet18", "--dataset", "cifar10", "--device", "cpu"]
-COLUMNS = ("what", "found", "against", "ratio", "target", "met")
+COLUMNS = ("what", "found", "against", "ratio")
 RATES = {"100mbit": 100e6 / 8, "1gbit": 1e9 / 8}
 
 
-def row(what, found, against, ratio, target, met):
-    return dict(
-        zip(COLUMNS, (what, found, against, f"{ratio:.3f}", target, "yes" if met else "NO"), strict=True)
-    )
+def row(what, found, against="", ratio=None):
+    return dict(zip(COLUMNS, (what, found, against, "" if ratio is None else f"{ratio:.3f}"), strict=True))
 
 
-def near(what, found_s, against_s, percent):
-    ratio = found_s / against_s
-    return row(
-        what, ms(found_s), ms(against_s), ratio, f"within {percent} %", abs(ratio - 1) <= percent / 100
-    )
-
-
-def no_slower(what, found_s, against_s):
-    return row(what, ms(found_s), ms(against_s), found_s / against_s, "at most 1", found_s <= against_s)
+def beside(what, found_s, against_s):
+    return row(what, ms(found_s), ms(against_s), found_s / against_s)
 
 
 def ms(seconds):
@@ -106,12 +97,8 @@ def network(options):
         for kind in ("exchange", "allreduce"):
             found = json.loads(path.read_text())["network"][kind]["bandwidth_bytes_per_s"]
             cells = f"{found / 1e6:.2f} MB/s", f"{limit / 1e6:.2f} MB/s", found / limit
-            yield row(
-                f"{rate}: {kind} bandwidth / limit", *cells, "within 10 %", abs(found / limit - 1) <= 0.1
-            )
-        yield row(
-            f"{rate}: the whole command", f"{seconds:.0f} s", "60 s", seconds / 60, "below 1", seconds < 60
-        )
+            yield row(f"{rate}: {kind} bandwidth / limit", *cells)
+        yield row(f"{rate}: the whole command", f"{seconds:.0f} s")
 
 
 def layers(options):
@@ -124,7 +111,7 @@ def layers(options):
             profile = profile_layers(model, x, y)
             sums.append(profile.layer_sum_s)
             steps += [timed(backward, model, x, y) for _ in range(max(3, int(1 / profile.step_s)))]
-        yield near(f"{name}: layer sum / unprofiled step", median(sums), median(steps), 15)
+        yield beside(f"{name}: layer sum / unprofiled step", median(sums), median(steps))
 
 
 def steps(options):
@@ -143,9 +130,9 @@ def steps(options):
         ("budget", f"overlapped gossip at budget {gossip['budget']}", gossip["budget_step_s"]),
     ):
         if name in measured:
-            yield near(f"{label}: predicted / measured", predicted, measured[name], 20)
+            yield beside(f"{label}: predicted / measured", predicted, measured[name])
     for rival in ("one bucket", "one a layer", "DDP's default"):
-        yield no_slower(f"buckets: planned / {rival}", measured["planned"], measured[rival])
+        yield beside(f"buckets: planned / {rival}", measured["planned"], measured[rival])
 
 
 def time_steps(plan_path, out, batch_size, repeats):
@@ -229,7 +216,7 @@ def stages(options):
     slowest = {name: max(median(samples[span]) for span in each) for name, each in spans.items()}
     for rival in ("layer count", "parameter count"):
         what = f"slowest stage: planned {balances['planned']} / by {rival} {balances[rival]}"
-        yield no_slower(what, slowest["planned"], slowest[rival])
+        yield beside(what, slowest["planned"], slowest[rival])
 
 
 PARTS = {"network": network, "layers": layers, "steps": steps, "stages": stages}

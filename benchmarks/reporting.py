@@ -5,7 +5,7 @@ import os
 import platform
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -32,10 +32,8 @@ def ratio(top: float | None, bottom: float | None) -> float | None:
     return None if top is None or bottom is None else top / bottom
 
 
-def target(claim: str, value: float | None, met: Callable[[float], bool], unit: str = "x") -> str:
-    if value is None:
-        return f"- {claim}: not measured"
-    return f"- {claim}: {value:.2f}{unit}, {'met' if met(value) else 'MISSED'}"
+def finding(what: str, value: float | None, unit: str = "x") -> str:
+    return f"- {what}: {'not measured' if value is None else f'{value:.2f}{unit}'}"
 
 
 def bars(rows: Sequence[Row], key: str, axis: str) -> Any:

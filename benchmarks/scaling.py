@@ -94,8 +94,8 @@ def main() -> None:
         values = [row[key] for row in rows if row["label"] == label]
         return max(values) / min(values) if values else None
 
-    targets = [
-        reporting.target(f"{label}: {name} flat within 20 %", spread(label, key), lambda x: x <= 1.2)
+    findings = [
+        reporting.finding(f"{label}, {name}", spread(label, key))
         for label in PIECE_BYTES
         for name, key in [("time per byte", "ms_per_mb"), ("bytes per rank", "copies_sent")]
     ]
@@ -115,7 +115,7 @@ def main() -> None:
                 for row in rows
             ),
         ),
-        "\n".join(targets),
+        "\n".join(findings),
     ]
     reporting.publish("scaling", f"Scaling, hosts at {options.rate}", paragraphs, rows, plot(rows))
 

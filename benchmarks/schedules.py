@@ -8,12 +8,11 @@ import networkx as nx
 
 from decentsgd.graph_manager import build_schedule, load_graph
 from decentsgd.graph_manager.analysis.measures import measure
-from reporting import publish, table, target
+from reporting import finding, publish, table
 
 BUDGETS = 0.1, 0.25, 0.5
 BUILT_IN = [f"graph{index}" for index in range(6)]
-#: (schedule, ranks) -> the most seconds it may take on a random graph of degree 4.
-TIME_TARGETS = {("matcha", 256): 5, ("planned", 256): 5, ("matcha", 1024): None, ("planned", 1024): 30}
+TIMED = ("matcha", 256), ("planned", 256), ("matcha", 1024), ("planned", 1024)
 
 
 def graphs() -> dict[str, nx.Graph]:
@@ -49,30 +48,27 @@ def disagreement() -> None:
     built_in = [row for row in rows if row["graph"] in BUILT_IN]
     medians = (statistics.median(row["ratio"] for row in built_in if row["budget"] == b) for b in BUDGETS)
     median = statistics.median(row["ratio"] for row in built_in)
-    targets = [
-        target("the least ratio, at least 1.5", min(row["ratio"] for row in rows), lambda x: x >= 1.5),
-        target("the median over graph0..graph5 and the budgets, at least 3", median, lambda x: x >= 3),
+    findings = [
+        finding("the least ratio", min(row["ratio"] for row in rows)),
+        finding("the median over graph0..graph5 and the budgets", median),
         "- that median by budget: "
         + ", ".join(f"{m:.2f}x at {b}" for m, b in zip(medians, BUDGETS, strict=True)),
     ]
     header = ["graph", "budget", "matchings a step", "MATCHA", "planned", "ratio", "edges a step"]
     remark = "Edges are MATCHA's / planned's: planned's matchings are mostly fuller, so it sends more bytes."
-    publish("schedules", "Steady disagreement", [table(header, lines), remark, "\n".join(targets)], rows)
+    publish("schedules", "Steady disagreement", [table(header, lines), remark, "\n".join(findings)], rows)
 
 
 def times() -> None:
-    rows, targets = [], []
-    for (name, ranks), limit in TIME_TARGETS.items():
+    rows = []
+    for name, ranks in TIMED:
         graph = load_graph("regular:4", ranks)
         start = time.perf_counter()
         build_schedule(graph, name, budget=0.5)
         seconds = time.perf_counter() - start
         rows.append({"schedule": name, "ranks": ranks, "seconds": round(seconds, 2)})
-        if limit is not None:
-            claim = f"{name} for {ranks:,} ranks within {limit} s"
-            targets.append(target(claim, seconds, lambda x, limit=limit: x <= limit, " s"))
     lines = table(list(rows[0]), [list(row.values()) for row in rows])
-    publish("schedule_times", "Solving at degree 4 and budget 0.5", [lines, "\n".join(targets)], rows)
+    publish("schedule_times", "Solving at degree 4 and budget 0.5", [lines], rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Run every speed benchmark in turn. Tables and plots go to benchmarks/results/.
 
 It needs root on Linux, Open MPI, `decent-dp`, `torchft` and Fashion-MNIST, and an otherwise idle machine.
-A missed target is reported in its table; only a benchmark that could not run fails this script.
+It fails only if a benchmark could not run.
 """
 
 import argparse

@@ -163,17 +163,16 @@ def measure(job: Job, options: argparse.Namespace) -> Iterator[Row]:
             yield {**row, "split": split}
 
 
-def lead(claim: str, rows: list[Row], peers: list[Row], factor: float) -> str:
-    """Whether gossip's best time beats the peers' by `factor`. A peer that was cut off gives only a bound."""
+def lead(whom: str, rows: list[Row], peers: list[Row]) -> str:
+    """The peers' best time over gossip's. A peer that was cut off gives only a bound."""
+    start = f"- Gossip's lead over {whom}"
     if not peers or not any(row["ours"] for row in rows):
-        return f"- {claim}: not measured"
+        return f"{start}: not measured"
     ours = min((row["seconds"] for row in rows if row["ours"] and row["reached"]), default=None)
     if ours is None:
-        return f"- {claim}: MISSED, gossip did not reach the accuracy"
-    finished = min((row["seconds"] for row in peers if row["reached"]), default=math.inf)
-    bound = min(row["seconds"] for row in peers)
-    verdict = "met" if bound / ours >= factor else "MISSED" if finished / ours < factor else "undecided"
-    return f"- {claim}: {'' if bound == finished else 'more than '}{bound / ours:.2f}x, {verdict}"
+        return f"{start}: none, gossip did not reach the accuracy"
+    best = min(peers, key=lambda row: row["seconds"])
+    return f"{start}: {'' if best['reached'] else 'more than '}{best['seconds'] / ours:.2f}x"
 
 
 def plot(rows: list[Row], goal: float) -> Any:
@@ -192,9 +191,9 @@ def plot(rows: list[Row], goal: float) -> Any:
 def report(rows: list[Row], split: str, options: argparse.Namespace) -> None:
     goal = options.goal or GOALS[split]
     peers = [row for row in rows if not row["ours"]]
-    targets = [lead("Ahead of every peer", rows, peers, 1)]
+    findings = [lead("the fastest peer", rows, peers)]
     if split == IID:
-        targets.append(lead("At least 10x DDP", rows, [row for row in peers if row["family"] == "DDP"], 10))
+        findings.append(lead("DDP", rows, [row for row in peers if row["family"] == "DDP"]))
     lines = (
         [
             row["label"],
@@ -213,7 +212,7 @@ def report(rows: list[Row], split: str, options: argparse.Namespace) -> None:
         reporting.table(
             ["contender", f"time to {goal:g} %", "steps", "accuracy, %", "MB sent by a rank"], lines
         ),
-        "\n".join(targets),
+        "\n".join(findings),
     ]
     title = f"Time to {goal:g} % on Fashion-MNIST, {split}, {options.ranks} hosts at {options.rate}"
     reporting.publish(

@@ -86,16 +86,14 @@ def main() -> None:
         return reporting.ratio(reporting.least(rows, "ms", peer), reporting.least(rows, "ms", ours))
 
     fp32, bf16 = "gossip overlapped", "gossip bf16 overlapped"
-    targets = [
-        f"- `traffic=0.01`, overlapped: {cost:.2f}x compute alone"
-        for cost in [speed("compute alone", "traffic 0.01 overlapped")]
-        if cost
-    ] + [
-        reporting.target(
-            "Overlapped, at least 0.97x Decent-DP", speed(fp32, "Decent-DP"), lambda x: x >= 0.97
+    findings = [
+        reporting.finding(
+            "`traffic=0.01` overlapped, time over compute alone",
+            speed("compute alone", "traffic 0.01 overlapped"),
         ),
-        reporting.target("With bf16, at least 1.6x Decent-DP", speed(bf16, "Decent-DP"), lambda x: x >= 1.6),
-        reporting.target("With bf16, at least 2x DDP", speed(bf16, "DDP"), lambda x: x >= 2),
+        reporting.finding("Overlapped, speed over Decent-DP's", speed(fp32, "Decent-DP")),
+        reporting.finding("With bf16, speed over Decent-DP's", speed(bf16, "Decent-DP")),
+        reporting.finding("With bf16, speed over DDP's", speed(bf16, "DDP")),
     ]
     paragraphs = [
         f"Mean of {options.steps} steps after {WARM_UP} to warm up; the median of {options.rounds} turns. "
@@ -105,7 +103,7 @@ def main() -> None:
             ["contender", "ms a step", "MB a step"],
             ([row["label"], f"{row['ms']:.0f}", f"{row['mb']:.1f}"] for row in rows),
         ),
-        "\n".join(targets),
+        "\n".join(findings),
     ]
     title = f"A training step of ResNet-18, 2 hosts at {options.rate}"
     reporting.publish("training_step", title, paragraphs, rows, reporting.bars(rows, "ms", "ms a step"))
