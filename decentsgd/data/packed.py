@@ -1,8 +1,8 @@
 """Small image sets that come as a few packed files: find them, fetch them if need be, and read them."""
 
+import logging
 import shutil
 import socket
-import sys
 import tarfile
 import tempfile
 from collections.abc import Callable, Sequence
@@ -17,6 +17,8 @@ from decentsgd.errors import InputError
 from decentsgd.formatting import size_text
 
 _STALLED_DOWNLOAD_S = 60.0
+
+_log = logging.getLogger("decentsgd")
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Packed:
                 if archive:
                     self._unpack(archive, staged)
                 else:
-                    print(f"downloading {self.name} to {target}", file=sys.stderr, flush=True)
+                    _log.warning(f"downloading {self.name} to {target}")
                     self._download(staging)
                 target.mkdir(parents=True, exist_ok=True)
                 for path in staged.iterdir():

@@ -1,12 +1,13 @@
 """Look over a folder's images before training, for what would stop it or flatter its result."""
 
-import hashlib
 import os
 from collections import defaultdict
+from pathlib import Path
 
 from decentsgd.data import images
 from decentsgd.data.layout import Layout
 from decentsgd.formatting import counted
+from decentsgd.storage import checksum
 
 # Every rank opens every file, which for a set of ImageNet's size would take many minutes.
 _MOST_IMAGES = 50_000
@@ -52,7 +53,7 @@ def _remarks(path: str, small_shape: tuple[int, int, int] | None) -> list[str]:
 
 def _copies(train: list[str], test: list[str]) -> list[str]:
     """The test files that equal a training file. Cheap comparisons go first, so few are read whole."""
-    for key in (os.path.getsize, _middle, _digest):
+    for key in (os.path.getsize, _middle, lambda path: checksum(Path(path))):
         keys = {path: key(path) for path in train + test}
         shared = {keys[path] for path in train} & {keys[path] for path in test}
         train, test = ([path for path in part if keys[path] in shared] for part in (train, test))
@@ -63,8 +64,3 @@ def _middle(path: str) -> int:
     with open(path, "rb") as file:
         file.seek(os.path.getsize(path) // 2)
         return hash(file.read(4096))
-
-
-def _digest(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()

@@ -12,6 +12,7 @@ from decentsgd.reporting import curves, formats, table
 from decentsgd.reporting.groups import groups_of
 from decentsgd.reporting.runs import read_run, runs_in
 from decentsgd.reporting.view import AXES, Axis, choose
+from decentsgd.training.exits import BAD_INPUT, DONE, print_error
 
 _KEY = """\
 Results are the averaged model's; own: the mean of the ranks' own models. ±: standard deviation over seeds.
@@ -28,9 +29,9 @@ def main(argv: Sequence[str]) -> int:
     try:
         _report(_parser().parse_intermixed_args(argv))
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    return 0
+        print_error(str(error))
+        return BAD_INPUT
+    return DONE
 
 
 def check_flags(flags: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from decentsgd.errors import InputError
 from decentsgd.reporting.runs import Run
-from decentsgd.training.options.goals import Goal, logged_name
+from decentsgd.training.options.goals import Goal, is_tested, logged_name
 
 
 class Axis(NamedTuple):
@@ -50,7 +50,7 @@ def choose(runs: Sequence[Run], metric: str | None, target: str | None, own: boo
     names = {logged_name(name, logged) for name in (metric, goal and goal.metric) if name}
     if len(names) > 1:
         raise InputError(f"--metric is {metric}, but --target is a level of another; give one report to each")
-    tested = (name for name in ("suboptimality", "test_acc", *logged) if name in logged and _is_test(name))
+    tested = (name for name in ("suboptimality", "test_acc", *logged) if name in logged and is_tested(name))
     name = names.pop() if names else next(tested, "train_loss" if "train_loss" in logged else "test_acc")
     own = own or name.startswith("local_")
     name = f"local_{name.removeprefix('local_')}" if own else name
@@ -92,10 +92,6 @@ def default_axes(runs: Sequence[Run], view: View) -> list[Axis]:
         AXES["modelled-time" if modelled else "time"],
         AXES["bytes"],
     ]
-
-
-def _is_test(name: str) -> bool:
-    return name.startswith("test_") or name == "suboptimality"
 
 
 def _goal(word: str) -> Goal:

@@ -45,7 +45,7 @@ class Dealer:
         else:
             shards = data.split(labels, options.split, len(trainers), options.seed)
         self._shards = dict(zip(trainers, shards, strict=True))
-        self.shard_size = size = len(shards[0])
+        size = len(shards[0])
         # A last batch of one example is left out, because BatchNorm cannot train on it.
         lone_example = size > options.batch_size > 1 and size % options.batch_size == 1
         self._starts = range(0, size - lone_example, options.batch_size)

@@ -12,6 +12,7 @@ from decentsgd.graph_manager import connected_after
 from decentsgd.training.job.progress import key_of
 from decentsgd.training.options.command_line import show
 from decentsgd.training.options.declared import Options
+from decentsgd.training.options.goals import is_tested
 from decentsgd.training.tasks.workload import BuiltIn
 
 if TYPE_CHECKING:
@@ -121,7 +122,7 @@ def summary(run: Run) -> str:
 
 
 def _test_metrics(line: Mapping[str, Any]) -> list[str]:
-    return [key.removeprefix("test_") for key in line if key.startswith("test_") or key == "suboptimality"]
+    return [key.removeprefix("test_") for key in line if is_tested(key)]
 
 
 def _seconds(line: Mapping[str, Any]) -> str:

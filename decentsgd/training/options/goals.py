@@ -37,6 +37,11 @@ class Goal(NamedTuple):
         return f"{self.metric}{'>=' if self.rising else '<='}{self.level!r}"
 
 
+def is_tested(name: str) -> bool:
+    """Whether this entry of the logs is a result of the averaged model."""
+    return name.startswith("test_") or name == "suboptimality"
+
+
 def logged_name(metric: str, logged: Container[str]) -> str:
     """A task's metric, such as `acc`, stands for that of the averaged model on the test set."""
     return f"test_{metric}" if metric not in logged and f"test_{metric}" in logged else metric

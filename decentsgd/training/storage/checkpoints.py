@@ -85,19 +85,10 @@ class Checkpoints:
     def save(self, channel: Agreement, manifest: Manifest, state: dict[str, Any], prune: bool) -> None:
         """Write this rank's `state`. `prune` is set on one rank of each host, whose disk may be its own."""
         folder = self._root / folder_name(manifest.step)
-        path, what = folder / rank_file(channel.rank), f"while saving step {manifest.step}"
-
-        def write_own() -> tuple[str, str]:
-            return path.name, storage.write_tensors(path, _RANK_FORMAT.stamp(state))
-
-        def write_manifest() -> None:
-            content = dataclasses.asdict(manifest) | {"files": files}
-            storage.write_sealed(folder / MANIFEST, _MANIFEST_FORMAT, content)
-            storage.sync_folder(self._root)
-
+        what = f"while saving step {manifest.step}"
         try:
-            files = dict(channel.collect(write_own, what, channel.patience).values())
-            channel.from_first(write_manifest, what, channel.patience)
+            files = channel.collect(partial(_write_rank, folder, channel.rank, state), what, channel.patience)
+            channel.from_first(partial(_write_manifest, folder, manifest, files), what, channel.patience)
         except Failure as error:
             shutil.rmtree(folder, ignore_errors=True)
             kept = f"--resume continues from {self.newest}" if self.newest else "there is no checkpoint yet"
@@ -113,11 +104,7 @@ class Checkpoints:
         """A checkpoint of this rank only, for when the ranks can no longer agree. Others may do the same."""
         folder = self._root / folder_name(manifest.step)
         if not (folder / MANIFEST).exists():
-            files = {
-                rank_file(rank): storage.write_tensors(folder / rank_file(rank), _RANK_FORMAT.stamp(state))
-            }
-            content = dataclasses.asdict(manifest) | {"files": files}
-            storage.write_sealed(folder / MANIFEST, _MANIFEST_FORMAT, content, alone=False)
+            _write_manifest(folder, manifest, {rank: _write_rank(folder, rank, state)}, alone=False)
 
     def find(self, channel: Agreement) -> tuple[Manifest | None, list[str]]:
         """The newest whole checkpoint, if any was ever completed, and what is wrong with newer ones."""
@@ -148,6 +135,18 @@ class Checkpoints:
         assert self.newest is not None
         path = self.newest / name
         return _RANK_FORMAT.upgrade(torch.load(path, map_location="cpu", weights_only=True), path)
+
+
+def _write_rank(folder: Path, rank: int, state: dict[str, Any]) -> str:
+    """Returns the file's checksum."""
+    return storage.write_tensors(folder / rank_file(rank), _RANK_FORMAT.stamp(state))
+
+
+def _write_manifest(folder: Path, manifest: Manifest, checksums: dict[int, str], alone: bool = True) -> None:
+    files = {rank_file(rank): checksum for rank, checksum in checksums.items()}
+    content = dataclasses.asdict(manifest) | {"files": files}
+    storage.write_sealed(folder / MANIFEST, _MANIFEST_FORMAT, content, alone=alone)
+    storage.sync_folder(folder.parent)
 
 
 def _read_manifest(folder: Path) -> Manifest:
