@@ -48,9 +48,20 @@ class Manifest:
     tuning: dict[str, Any]
     ranks: int
     files: dict[str, str] = dataclasses.field(default_factory=dict)
+    #: Each resume with other ranks or options: its "step", what was different "before", and the "checkpoint".
+    changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    @property
+    def alive(self) -> list[int]:
+        return [rank for rank in range(self.ranks) if rank_file(rank) in self.files]
 
     def continues_exactly(self, ranks: int) -> bool:
+        """Whether a job of this size has the very ranks that saved it."""
         return self.ranks == ranks == len(self.files)
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08d}"
 
 
 def rank_file(rank: int) -> str:
@@ -58,7 +69,10 @@ def rank_file(rank: int) -> str:
 
 
 class Checkpoints:
-    """The checkpoints of a run. The newest two are kept. Methods that take `channel` are collective."""
+    """The checkpoints of a run. Methods that take `channel` are collective.
+
+    The newest two are kept, and each from which the run went on with a change.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -70,39 +84,27 @@ class Checkpoints:
 
     def save(self, channel: Agreement, manifest: Manifest, state: dict[str, Any], prune: bool) -> None:
         """Write this rank's `state`. `prune` is set on one rank of each host, whose disk may be its own."""
-        folder = self._root / f"step-{manifest.step:08d}"
-        path, what = folder / rank_file(channel.rank), f"while saving step {manifest.step}"
-
-        def write_own() -> tuple[str, str]:
-            return path.name, storage.write_tensors(path, _RANK_FORMAT.stamp(state))
-
-        def write_manifest() -> None:
-            content = dataclasses.asdict(manifest) | {"files": files}
-            storage.write_sealed(folder / MANIFEST, _MANIFEST_FORMAT, content)
-            storage.sync_folder(self._root)
-
+        folder = self._root / folder_name(manifest.step)
+        what = f"while saving step {manifest.step}"
         try:
-            files = dict(channel.collect(write_own, what, channel.patience).values())
-            channel.from_first(write_manifest, what, channel.patience)
+            files = channel.collect(partial(_write_rank, folder, channel.rank, state), what, channel.patience)
+            channel.from_first(partial(_write_manifest, folder, manifest, files), what, channel.patience)
         except Failure as error:
             shutil.rmtree(folder, ignore_errors=True)
             kept = f"--resume continues from {self.newest}" if self.newest else "there is no checkpoint yet"
             raise Failure(f"{error}; {kept}") from error
         previous, self.newest = self.newest, folder
         if prune:
+            turning_points = {change["step"] for change in manifest.changes}
             for step, old in self._folders().items():
-                if step < manifest.step and old != previous:
+                if step < manifest.step and old != previous and step not in turning_points:
                     shutil.rmtree(old, ignore_errors=True)
 
     def save_alone(self, rank: int, manifest: Manifest, state: dict[str, Any]) -> None:
         """A checkpoint of this rank only, for when the ranks can no longer agree. Others may do the same."""
-        folder = self._root / f"step-{manifest.step:08d}"
+        folder = self._root / folder_name(manifest.step)
         if not (folder / MANIFEST).exists():
-            files = {
-                rank_file(rank): storage.write_tensors(folder / rank_file(rank), _RANK_FORMAT.stamp(state))
-            }
-            content = dataclasses.asdict(manifest) | {"files": files}
-            storage.write_sealed(folder / MANIFEST, _MANIFEST_FORMAT, content, alone=False)
+            _write_manifest(folder, manifest, {rank: _write_rank(folder, rank, state)}, alone=False)
 
     def find(self, channel: Agreement) -> tuple[Manifest | None, list[str]]:
         """The newest whole checkpoint, if any was ever completed, and what is wrong with newer ones."""
@@ -135,13 +137,25 @@ class Checkpoints:
         return _RANK_FORMAT.upgrade(torch.load(path, map_location="cpu", weights_only=True), path)
 
 
+def _write_rank(folder: Path, rank: int, state: dict[str, Any]) -> str:
+    """Returns the file's checksum."""
+    return storage.write_tensors(folder / rank_file(rank), _RANK_FORMAT.stamp(state))
+
+
+def _write_manifest(folder: Path, manifest: Manifest, checksums: dict[int, str], alone: bool = True) -> None:
+    files = {rank_file(rank): checksum for rank, checksum in checksums.items()}
+    content = dataclasses.asdict(manifest) | {"files": files}
+    storage.write_sealed(folder / MANIFEST, _MANIFEST_FORMAT, content, alone=alone)
+    storage.sync_folder(folder.parent)
+
+
 def _read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     content = storage.read_sealed(path, _MANIFEST_FORMAT, since=2)
     try:
         manifest = storage.from_fields(Manifest, content)
         # Version 1 has no checksum, but it says some things twice.
-        twice = folder.name == f"step-{manifest.step:08d}" and manifest.epoch == len(manifest.history)
+        twice = folder.name == folder_name(manifest.step) and manifest.epoch == len(manifest.history)
     except (TypeError, ValueError) as error:
         raise Damaged(f"{path} is damaged") from error
     if not (twice or "sha256" in content):
