@@ -4,10 +4,12 @@ ranks    options    parameters                              the rule's state
 same     same       each rank's own                         kept
 same     other      its own, plus what was in flight        kept where it still holds
 other    any        the exact mean of those                 reset
+
+Ranks are the same only if each is also in the same place of the same site.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,19 +18,27 @@ from decentsgd.algorithms import Everyone, GradientTracking, PushSum, identity
 from decentsgd.comm.channel import Channel
 from decentsgd.engine import saving
 from decentsgd.engine.engine import Engine
-from decentsgd.engine.handover import WHAT, State, each_once
+from decentsgd.engine.handover import WHAT, Job, State, each_once
 from decentsgd.engine.itinerary import Itinerary
 from decentsgd.engine.settings import Settings
 from decentsgd.engine.slices import Slice
 from decentsgd.errors import InputError
 from decentsgd.formatting import counted, listed
 
+T = TypeVar("T")
+
 #: Rules whose state says nothing about who talks to whom.
 _ON_ANY_SCHEDULE = (PushSum, GradientTracking)
 #: The entries of a slice's state that are not the rule's own.
 _WRAPPERS = {"_drift": "the drift correction", "_outer": "the outer momentum"}
 _RULE = "the rule's state"
-_OPTION_WORDS = {"wire_dtype": "wire", "schedule": "schedule or budget", "outer": "outer step"}
+_OPTION_WORDS = {
+    "wire_dtype": "wire",
+    "outer": "outer step",
+    "drift": "drift gain",
+    "lr_factor": "factor on the learning rate",
+    "relaxation": "factor on the weights",
+}
 
 
 class Resumption:
@@ -39,36 +49,36 @@ class Resumption:
 
     def take_up(self, states: State | Iterable[State]) -> str:
         """Returns what was kept and what was reset. Refused states change nothing."""
-        own, totals = None, []
+        site, own, totals = self._engine.nodes.place(), None, list[Tensor]()
 
         def take(state: State, is_own: bool) -> None:
             nonlocal own, totals
+            saving.require_model(state, self._engine)  # only here, since shards differ in their shapes
             if is_own:
                 own = state
             else:
-                totals = totals or self._zeros(torch.float64)
-                self._add_term(state, totals)
+                totals = self._add_term(state, totals)
 
-        job = each_once(states, self._channel, self._checked, take)
-        if own is None:
-            self._start_from_mean(totals or self._zeros(torch.float64), len(job.alive), job.steps)
-            return (
-                f"resumed after step {job.steps} from the exact mean of {counted(len(job.alive), 'rank')}, "
-                f"now on {len(self._channel.members)}: the step count was kept; {_RULE} and the count of "
-                "bytes were reset"
-            )
-        if self._loads(own):
-            return f"resumed exactly after step {job.steps}: all was kept"
-        return self._go_on_with_own(own)
+        job = each_once(states, self._channel, site, self._checked, take)
+        if all(self._heard(own is not None and own.get("site") == site)):
+            assert own is not None
+            if self._loads(own):
+                return f"resumed exactly after step {job.steps}: all was kept"
+            return self._go_on_with_own(own)
+        return self._start_from_mean(totals if own is None else self._add_term(own, totals), job)
 
     def _checked(self, state: Any) -> State:
         state = saving.readable(state)
-        saving.require_model(state, self._engine)
         rule, saved = self._settings.rule, state["options"]["algorithm"]
         if not identity.matches(rule, saved):
             raise InputError(
                 f"the state was saved with algorithm {saved}, but this Gossip has {identity.describe(rule)}; "
                 "to change the rule, load each rank's model and start a Gossip with broadcast=False"
+            )
+        if (then := _sharding(state.get("site"))) != (now := _sharding(self._engine.nodes.place())):
+            raise InputError(
+                f"the model was saved {then}, but is now {now}; shard it as it was, or let the old job call "
+                "average() and save the whole model"
             )
         return state
 
@@ -81,29 +91,40 @@ class Resumption:
             return False
         return True
 
-    def _add_term(self, state: State, totals: list[Tensor]) -> None:
-        """Add what this state gives to the mean. Under push-sum that is its model weighed by its mass."""
-        buffers = self._landed(state)
+    def _add_term(self, state: State, totals: list[Tensor]) -> list[Tensor]:
+        """Add what this state's slices give to the mean. Push-sum weighs them by their mass."""
+        buffers, totals = self._landed(state), totals or self._zeros(torch.float64)
         for part in self._saved_slices(state):
             x = part.of(buffers)
-            self._settings.rule.exact_average(
-                x, _Alone(saving.copied(part.state, x.device), False, self._channel, WHAT)
-            )
+            alone = _Alone(saving.copied(part.state, x.device), False, self._channel, WHAT)
+            self._settings.rule.exact_average(x, alone)
             part.of(totals).add_(x)
+        return totals
 
-    def _start_from_mean(self, totals: list[Tensor], count: int, steps: int) -> None:
+    def _start_from_mean(self, totals: list[Tensor], job: Job) -> str:
+        """The slices of a site's ranks together cover its model once, so each site counts once."""
+        nodes, count = self._engine.nodes, job.sites or job.size - len(job.dead)
+        totals = totals or self._zeros(torch.float64)
         for total in totals:
-            self._channel.sum_(total, WHAT)
+            (nodes.counterparts or self._channel).sum_(total, WHAT)
             total.div_(count)
-        self._engine.restart(totals, steps, 0, equal=True, what=WHAT)
+        self._engine.restart(totals, job.steps, 0, equal=True, what=WHAT)
+        then = counted(count, "site" if job.sites else "rank")
+        now = counted(len(self._channel.members), "rank")
+        if nodes.place():
+            now += f" in {counted(nodes.count, 'site')}"
+        return (
+            f"resumed after step {job.steps} from the exact mean of {then}, now on {now}: the step count "
+            f"was kept; {_RULE} and the count of bytes were reset"
+        )
 
     def _go_on_with_own(self, state: State) -> str:
         engine, before = self._engine, self._saved_slices(state)
         changed = saving.differences(state, self._settings, self._itinerary)
         engine.restart(self._landed(state), state["steps"], state["bytes_sent"], equal=False, what=WHAT)
-        had = {_WRAPPERS.get(key, _RULE) for part in before for key in part.state}
-        kept = set()
-        if _RULE in had and _spans(before) == _spans(engine.slices):
+        keys = self._heard({key for part in before for key in part.state})  # a site's rank may carry nothing
+        had, kept = {_WRAPPERS.get(key, _RULE) for each in keys for key in each}, set()
+        if _RULE in had and all(self._heard(_spans(before) == _spans(engine.slices))):
             if "schedule" not in changed and state["schedule"] is not None:
                 self._itinerary.restore(state["schedule"])  # the very weights that the state was built on
             if "schedule" not in changed or isinstance(self._settings.rule, _ON_ANY_SCHEDULE):
@@ -116,8 +137,9 @@ class Resumption:
             kept.add(_WRAPPERS["_drift"])
 
         other = listed(_OPTION_WORDS.get(name, name) for name in changed) or "cut of the model"
-        landed = " with what was in flight applied" * bool(state["correction"] or state.get("flights"))
-        own = listed([f"its own parameters{landed}", "its counts of steps and bytes", *sorted(kept)])
+        flying = any(self._heard(bool(state["correction"] or state.get("flights"))))
+        landed = " (with what was in flight applied)" * flying
+        own = listed([f"its own parameters{landed}", "its step count", "its count of bytes", *sorted(kept)])
         return (
             f"resumed after step {state['steps']} with another {other}: each rank kept {own}; "
             f"{listed(sorted(had - kept)) or 'nothing'} {'were' if len(had - kept) > 1 else 'was'} reset"
@@ -140,8 +162,8 @@ class Resumption:
         buffers, parts = self._zeros(), self._saved_slices(state)
         for slot in self._engine.flat.slots:
             slot.view(buffers).copy_(state["parameters"][slot.name])
-        for x, correction in zip(buffers, state["correction"] or (), strict=False):
-            x.add_(correction.cpu())
+        for part, correction in zip(parts, state["correction"] or (), strict=False):
+            part.of(buffers).add_(correction.cpu())
         for flight in state.get("flights", ()):
             parts[flight["slice"]].of(buffers).add_((flight["mixed"] - flight["snapshot"]).cpu())
         return buffers
@@ -151,9 +173,12 @@ class Resumption:
         whole = [[buffer, 0, len(x), 0] for buffer, x in enumerate(self._engine.flat.parameters)]
         cuts = zip(state.get("slices", whole), state["algorithm"], strict=True)
         return [
-            Slice(index, buffer, start, stop, (), lead, saved)
+            Slice(index, buffer, start, stop, (), lead, state=saved)
             for index, ((buffer, start, stop, lead), saved) in enumerate(cuts)
         ]
+
+    def _heard(self, value: T) -> Iterable[T]:
+        return self._channel.gather(value, WHAT).values()
 
     def _zeros(self, dtype: torch.dtype | None = None) -> list[Tensor]:
         return [torch.zeros_like(x, dtype=dtype, device="cpu") for x in self._engine.flat.parameters]
@@ -164,6 +189,10 @@ class _Alone(Everyone):
 
     def mean_(self, tensor: Tensor) -> Tensor:
         return tensor
+
+
+def _sharding(site: dict[str, Any] | None) -> str:
+    return f"in {counted(site['size'], 'shard')}" if site and site["sharded"] else "whole"
 
 
 def _spans(slices: Iterable[Slice]) -> list[tuple[int, int, int]]:

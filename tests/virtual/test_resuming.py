@@ -196,7 +196,7 @@ def test_a_state_outlives_the_settings_that_traffic_chose(monkeypatch):
 
 
 def test_survivors_states_need_none_from_the_dead():
-    states = [state | {"alive": [0, 2]} for state in saved(3)[::2]]
+    states = [state | {"dead": [1]} for state in saved(3)[::2]]
 
     def program(world):
         rank = Rank(world)
@@ -204,6 +204,58 @@ def test_survivors_states_need_none_from_the_dead():
         np.testing.assert_allclose(rank.x, sum(state["parameters"]["x"] for state in states) / 2, atol=1e-15)
 
     simulate(program, 3)
+
+
+UNEQUAL = [2, 0, 1, 0, 2, 0]
+
+
+def saved_in_sites(labels, **options):
+    """The states, each rank's model once all has arrived, and the mean."""
+
+    def program(world):
+        rank = Rank(world, site=labels[world.rank], **options).train(STEPS)
+        state = rank.gossip.state_dict()
+        rank.gossip.finish()
+        own = rank.x
+        rank.gossip.average()
+        return state, own, rank.x
+
+    return zip(*simulate(program, len(labels)), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "labels"),
+    [({"overlap": True}, [0, 0, 1, 1, 2, 2]), (STREAMED, [None] * 6), (PUSHED, [0, 1, 1])],
+    ids=str,
+)
+def test_in_other_sites_the_mean_is_over_the_old_sites(options, labels):
+    states, owns, means = saved_in_sites(UNEQUAL, **options)
+    assert np.abs(np.mean(owns, 0) - means[0]).max() > 1e-3  # which is the mean over ranks
+
+    def program(world):
+        rank = Rank(world, site=labels[world.rank], **options)
+        assert "exact mean of 3 sites" in rank.gossip.resume(REACH["overlapping"](states, world))
+        np.testing.assert_allclose(rank.x, means[0], rtol=0, atol=1e-14)
+
+    simulate(program, len(labels))
+
+
+def test_in_the_same_sites_each_keeps_its_model_and_its_drift_correction():
+    states, owns, _ = saved_in_sites(UNEQUAL, overlap=True, delay=3, drift=0.1)
+
+    def program(world):
+        same = Rank(world, site=UNEQUAL[world.rank], overlap=True, delay=3, drift=0.1)
+        assert "exactly" in same.gossip.resume(states)
+        rank = Rank(world, site=UNEQUAL[world.rank], budget=0.5, drift=0.2)
+        assert "the drift correction; nothing was reset" in rank.gossip.resume(states)
+        np.testing.assert_allclose(rank.x, owns[world.rank], rtol=0, atol=1e-14)
+        before, now = (
+            torch.cat([part["_drift"]["c"] for part in state["algorithm"]])
+            for state in (states[world.rank], rank.gossip.state_dict())
+        )
+        assert before.any() and torch.equal(before, now)
+
+    simulate(program, 6)
 
 
 def test_states_are_let_go_as_they_are_read():

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+import release_1
 import toys
 from decentsgd.engine import traffic
 from decentsgd.reporting.command import main as report
@@ -87,6 +88,18 @@ def test_a_change_that_is_not_meant_or_cannot_be_made_is_refused(tmp_path, capsy
     assert message in capsys.readouterr().err and changes(tmp_path) == []
 
 
+def test_survivors_are_averaged_without_the_dead(tmp_path):
+    shutil.copytree(release_1.FOLDER / "plain/stopped", out := tmp_path / "run")
+    manifest = toys.manifest(old := toys.checkpoints(out)[-1])
+    del manifest["files"]["rank-2.pt"]
+    manifest["tuning"]["horizon"] = 0.6  # so that the rate is 0 from here on
+    (old / "checkpoint.json").write_text(json.dumps(manifest))
+    assert release_1.train("plain", out, "--resume", "--virtual", 4) == 0
+    models = [torch.load(old / name)["model"] for name in manifest["files"]]
+    torch.testing.assert_close(toys.weights(out), {key: sum(m[key] for m in models) / 3 for key in models[0]})
+    assert changes(out)[0]["before"] == {"ranks": 3}
+
+
 def test_a_run_outlives_the_settings_that_traffic_chose(tmp_path, capsys, monkeypatch):
     train(tmp_path, "--traffic 0.3 --steps 4")
     monkeypatch.setattr(traffic, "_DRIFT", 0.04)
@@ -97,7 +110,11 @@ def test_a_run_outlives_the_settings_that_traffic_chose(tmp_path, capsys, monkey
 
 @pytest.mark.parametrize(
     "flags",
-    ["--algorithm push-sum --graph star", "--algorithm leader --overlap --stages 2 --microbatches 1"],
+    [
+        "--algorithm push-sum --graph star",
+        "--algorithm leader --overlap --stages 2 --microbatches 1",
+        "--sites 2 --budget 0.1",
+    ],
 )
 def test_other_ranks_start_from_the_model_that_the_run_would_have_exported(tmp_path, flags):
     flags += " --lr-schedule cosine --lr 0.3"  # past its horizon the rate is 0, so the model stays

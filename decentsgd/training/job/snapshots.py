@@ -108,11 +108,12 @@ def _resume_gossip(run: Run, states: dict[str, Any] | Iterable[dict[str, Any]]) 
 
 
 def _stage_states(run: Run, stored: Manifest) -> Iterator[dict[str, Any]]:
-    """Gossip's states of this rank's stage. The first release's do not say who was alive."""
-    stages = run.options.stages
-    ranks = [rank for rank in stored.alive if rank % stages == run.channel.rank % stages]
-    for rank in ranks:
-        yield run.checkpoints.load(rank_file(rank))["mixer"] | {"alive": [each // stages for each in ranks]}
+    """Gossip's states of this rank's stage. The first release's do not say who had died."""
+    stages = run.options.stages  # which is 1 where ranks may die
+    dead = [rank for rank in range(stored.ranks) if rank_file(rank) not in stored.files]
+    for rank in range(run.channel.rank % stages, stored.ranks, stages):
+        if rank not in dead:
+            yield run.checkpoints.load(rank_file(rank))["mixer"] | {"dead": dead}
 
 
 def _everywhere(run: Run, function: Callable[[], T]) -> T:

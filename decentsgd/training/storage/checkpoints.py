@@ -51,10 +51,6 @@ class Manifest:
     #: Each resume with other ranks or options: its "step", what was different "before", and the "checkpoint".
     changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
-    @property
-    def alive(self) -> list[int]:
-        return [rank for rank in range(self.ranks) if rank_file(rank) in self.files]
-
     def continues_exactly(self, ranks: int) -> bool:
         """Whether a job of this size has the very ranks that saved it."""
         return self.ranks == ranks == len(self.files)
