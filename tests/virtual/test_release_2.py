@@ -1,0 +1,44 @@
+"""What the second release stored must go on to the result that the release gave."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import release_2
+import toys
+from decentsgd.graph_manager import restore_schedule
+
+CLOSE = {"rtol": 1e-7, "atol": 1e-9}
+
+
+@pytest.mark.parametrize("name", release_2.RUNS)
+def test_a_run_ends_as_in_the_release(tmp_path, capsys, name):
+    finished, out = release_2.FOLDER / "runs" / name, tmp_path / "run"
+    shutil.copytree(finished, out, ignore=shutil.ignore_patterns("model.pt", "config.json"))
+    assert release_2.train(f"{release_2.RUNS[name]} {release_2.LENGTH}", out) == 0
+    assert "resuming after step 13" in capsys.readouterr().out
+    torch.testing.assert_close(toys.weights(out), toys.weights(finished), **CLOSE)
+    assert toys.untimed(out) == [pytest.approx(line, rel=1e-7) for line in toys.untimed(finished)]
+    ours, theirs = (json.loads((folder / "config.json").read_text()) for folder in (out, finished))
+    assert ours["changes"] == theirs["changes"]
+
+
+@pytest.mark.virtual(release_2.RANKS)
+@pytest.mark.parametrize("name", release_2.GOSSIPS)
+def test_a_gossip_ends_as_in_the_release(comm, name):
+    stored = torch.load(release_2.FOLDER / f"gossip/{name}.pt", weights_only=True)[comm.rank]
+    model, optimizer, gossip = release_2.start(name)
+    with gossip:
+        gossip.load_state_dict(stored["half"])
+        release_2.advance(model, optimizer, gossip, comm.rank, release_2.STEPS)
+    torch.testing.assert_close(dict(model.state_dict()), stored["end"], **CLOSE)
+    assert gossip.bytes_sent == stored["bytes_sent"]
+
+
+@pytest.mark.parametrize("name", release_2.SCHEDULES)
+def test_a_schedule_has_the_rounds_of_the_release(name):
+    stored = json.loads((release_2.FOLDER / f"schedules/{name}.json").read_text())
+    schedule = restore_schedule(stored["state"])
+    assert [[list(map(list, r.arcs)) for r in schedule.rounds_at(t)] for t in range(12)] == stored["arcs"]
