@@ -1,0 +1,48 @@
+"""A callback may ask one rank alone to stop, save or evaluate. All ranks must then do it in one step."""
+
+from collections import deque
+from functools import reduce
+from operator import and_, or_
+
+from decentsgd.comm.group import Group, Message
+
+LAG_STEPS = 16
+
+
+class Requests:
+    """In each step a rank posts its requests to all others, as the bits of one byte.
+
+    A rank that asks for nothing reads the replies `LAG_STEPS` later, so an ordinary step waits for nobody.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._unread: deque[_Round] = deque()
+
+    def settle(self, asked: int, meeting: bool = False) -> int:
+        """What all ranks do now. All call it equally often, and agree on whether this is a `meeting`.
+
+        What all asked for is granted at once. What only some did is granted when the ranks next meet,
+        and at the latest `LAG_STEPS` calls later.
+        """
+        self._unread.append(latest := _Round(self._group, asked))
+        meeting = meeting or bool(asked and reduce(and_, latest.read()))
+        granted = 0
+        while len(self._unread) > (0 if meeting else LAG_STEPS):
+            granted |= reduce(or_, self._unread.popleft().read())
+        return granted
+
+
+class _Round:
+    def __init__(self, group: Group, asked: int) -> None:
+        self._group, self._bytes = group, [bytearray([asked]) for _ in range(group.size)]
+        others = [rank for rank in range(group.size) if rank != group.rank]
+        self._transfers = group.start(
+            [Message(self._bytes[group.rank], rank, 0, True) for rank in others]
+            + [Message(self._bytes[rank], rank, 0, False) for rank in others]
+        )
+
+    def read(self) -> list[int]:
+        self._group.wait(self._transfers, "to settle what the callbacks asked for")
+        self._transfers = ()
+        return [each[0] for each in self._bytes]

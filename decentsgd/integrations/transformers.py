@@ -1,0 +1,207 @@
+"""Hugging Face's Trainer with gossip in place of DDP. Import this before you make TrainingArguments."""
+
+import inspect
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from decentsgd.comm.agreement import Agreement
+from decentsgd.comm.attaching import attach
+from decentsgd.engine import averaging
+from decentsgd.errors import InputError
+from decentsgd.gossip import Gossip
+from decentsgd.integrations._shared import accelerators, launching, needing
+from decentsgd.integrations._shared.rank_files import RankFiles
+from decentsgd.integrations._shared.refusing import EVERY_STEP, WHOLE_MODEL, checked_options, refuse
+from decentsgd.integrations._shared.replica import Replica
+
+with needing("transformers"):
+    import accelerate  # noqa: F401  (Trainer asks for it only when it is made)
+    from transformers import Trainer, TrainerCallback
+
+__all__ = ["GossipTrainer", "with_gossip"]
+
+T = TypeVar("T", bound=Trainer)
+
+_REFUSED = {
+    "deepspeed": WHOLE_MODEL,
+    "fsdp": WHOLE_MODEL,
+    "parallelism_config": WHOLE_MODEL,
+    "auto_find_batch_size": "a rank that ran out of memory would start again alone",
+    "include_num_input_tokens_seen": EVERY_STEP,
+}
+_DDP_ONLY = ("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_static_graph")
+_REQUESTS = ("should_training_stop", "should_epoch_stop", "should_log", "should_evaluate", "should_save")
+_LAST_FILE = "trainer_state.json"  # of a checkpoint
+_OWN_DISKS = "hosts that share no disk need save_on_each_node=True"
+
+
+class GossipTrainer(Trainer):
+    """Trainer, with `gossip` as a dict of `Gossip`'s arguments.
+
+    Evaluation, prediction and saved models use the ranks' mean, and `train` leaves it on every rank.
+    Checkpoints also hold each rank's own state. Logs gain `bytes_sent` and `disagreement`.
+    """
+
+    def __init__(self, *args: Any, gossip: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        self._gossip_options = checked_options({} if gossip is None else gossip)
+        self._replica: Replica | None = None
+        self._resumed_folder: str | None = None
+        self._gossip_metrics: dict[str, float] = {}
+        super().__init__(*args, **kwargs)
+        self.callback_handler.callbacks.insert(0, _Hooks(self))
+
+    @property
+    def gossip(self) -> Gossip | None:
+        """The Gossip of the latest `train`; None before the first."""
+        return self._replica and self._replica.gossip
+
+    def create_accelerator_and_postprocess(self) -> None:
+        for name, reason in _REFUSED.items():
+            if (value := getattr(self.args, name, None)) and value != "no":
+                raise refuse(name, reason)
+        if idle := [name for name in _DDP_ONLY if getattr(self.args, name, None) is not None]:
+            warnings.warn(f"gossip uses no DDP, so it ignores {', '.join(idle)}", stacklevel=2)
+        self.args.average_tokens_across_devices = False  # a rank's gradient is that of its own mean loss
+        super().create_accelerator_and_postprocess()
+        accelerators.adapt(self.accelerator)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if self._replica is not None:
+            self._replica.close()
+        self._replica = None
+        self._resumed_folder = self._common_checkpoint(resume_from_checkpoint)
+        try:
+            return super().train(self._resumed_folder, *args, **kwargs)
+        finally:
+            if self._replica is not None:
+                self._replica.abandon()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        # Subclasses such as TRL's gather figures for their logs from every batch. Here they get the rank's.
+        self.accelerator.gather_for_metrics = lambda input_data, use_gather_object=False: input_data
+        try:
+            loss = super().training_step(*args, **kwargs)
+        finally:
+            del self.accelerator.gather_for_metrics
+        if self._replica is not None:
+            self._replica.add_loss(loss)
+        return loss
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._mean():
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._mean():
+            return super().predict(*args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with self._mean():
+            super().save_model(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        logs.update(self._gossip_metrics)
+        self._gossip_metrics = {}
+        super().log(logs, *args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Trainer comes here after each step and each epoch, to do what the callbacks have asked for."""
+        self._settle_requests(meeting=False)
+        logs, needs_mean = self.control.should_log, self.control.should_evaluate or self.control.should_save
+        self._gossip_metrics = self._running.metrics() if logs else {}
+        with self._mean() if needs_mean else nullcontext():  # one averaging serves both
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+        self._gossip_metrics = {}
+        if logs or needs_mean:
+            self._settle_requests(meeting=True)
+
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        if not self.args.save_only_model:  # first, since Trainer ends by deleting older checkpoints
+            self._running.save(RankFiles(folder))
+        super()._save_checkpoint(model, trial, *args, **kwargs)
+        channel = self._running.channel
+        channel.barrier("to save a checkpoint", channel.patience)
+        if not self.args.save_on_each_node and not (folder / _LAST_FILE).exists():
+            warnings.warn(f"this host does not see rank 0's checkpoints; {_OWN_DISKS}", stacklevel=1)
+
+    def _load_best_model(self) -> None:
+        self._running.finish()  # first, or what is in flight would land on the best model
+        super()._load_best_model()
+
+    def _mean(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._replica is None else self._replica.mean()
+
+    @property
+    def _running(self) -> Replica:
+        assert self._replica is not None
+        return self._replica
+
+    def _settle_requests(self, meeting: bool) -> None:
+        asked = sum(bool(getattr(self.control, name)) << bit for bit, name in enumerate(_REQUESTS))
+        granted = self._running.requests.settle(asked, meeting)
+        for bit, name in enumerate(_REQUESTS):
+            setattr(self.control, name, bool(granted >> bit & 1))
+
+    def _common_checkpoint(self, wanted: Any) -> str | None:
+        """The folder to resume from. For True, it is the newest that is complete on all ranks."""
+        if not wanted:
+            return None
+        where = Path(str(self.args.output_dir) if wanted is True else wanted)
+        folders = [each for each in where.glob("*") if re.fullmatch(r"checkpoint-\d+", each.name)]
+        with closing(Agreement(attach())) as ranks:
+            if wanted is True:
+                steps = {int(each.name.split("-")[1]) for each in folders if (each / _LAST_FILE).exists()}
+                if common := set.intersection(*ranks.gather(steps, "to find a checkpoint").values()):
+                    return str(where / f"checkpoint-{max(common)}")
+            elif all(ranks.gather((where / _LAST_FILE).exists(), "to find a checkpoint").values()):
+                return os.fspath(wanted)
+        raise InputError(f"there is no complete checkpoint at {where} that all ranks see; {_OWN_DISKS}")
+
+
+@cache
+def with_gossip(trainer: type[T]) -> type[T]:
+    """What GossipTrainer is to Trainer, for a subclass: `with_gossip(Seq2SeqTrainer)(..., gossip={...})`."""
+    if not (isinstance(trainer, type) and issubclass(trainer, Trainer)):
+        raise InputError(f"with_gossip takes a subclass of Trainer, not {trainer!r}")
+    if issubclass(trainer, GossipTrainer):
+        return trainer
+    return cast(type[T], type(f"Gossip{trainer.__name__}", (GossipTrainer, trainer), {}))
+
+
+class _Hooks(TrainerCallback):
+    """The points that Trainer offers only to callbacks. It comes before the user's."""
+
+    def __init__(self, trainer: GossipTrainer) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        trainer = self._trainer
+        trainer._replica = Replica(
+            trainer.model, [trainer.optimizer], trainer._gossip_options, scaler=trainer.accelerator.scaler
+        )
+        if trainer._resumed_folder is not None:
+            trainer._replica.resume(RankFiles(trainer._resumed_folder))
+
+    def on_step_end(self, *_: Any, lr_scheduler: Any, **__: Any) -> None:
+        trainer = self._trainer
+        trainer._running.step()
+        # Under DDP all ranks skip a step or none. Here one may, and it must not fall behind in its rates.
+        skipped = trainer.accelerator.optimizer_step_was_skipped
+        if skipped and "metrics" not in inspect.signature(lr_scheduler.step).parameters:
+            lr_scheduler.step()
+
+    def on_train_end(self, args: Any, *_: Any, model: Any, **__: Any) -> None:
+        self._trainer._running.finish()
+        if args.load_best_model_at_end:  # it may be on rank 0's disk alone
+            averaging.broadcast_(model, self._trainer._running.channel)
+
+
+launching.pose_as_torchrun()
+launching.spread_over_cpus()
