@@ -3,7 +3,7 @@
     mpirun -np 2 python benchmarks/finetune.py
 
 It prints the share of DDP's gain in held-out loss that gossip reaches, and the bytes. The model is
-downloaded. The defaults take about a quarter of an hour of CPU time.
+downloaded. The defaults take about ten minutes of CPU time.
 """
 
 import argparse
@@ -24,12 +24,18 @@ Windows = list[dict[str, torch.Tensor]]
 
 
 def windows(given: argparse.Namespace) -> tuple[Windows, Windows]:
-    """Windows of tokens to train on, and held-out ones spread evenly over the text's last tenth."""
+    """Windows of tokens to train on, and an even choice from the tenth of the text that is held out."""
     text = gzip.decompress((files("decentsgd.data") / "sample/state-of-the-union.txt.gz").read_bytes())
     tokens = AutoTokenizer.from_pretrained(given.model)(text.decode(), verbose=False).input_ids
     rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).unfold(0, *[given.length] * 2)]
-    cut = len(rows) * 9 // 10
-    return rows[:cut], rows[cut :: max(1, (len(rows) - cut) // given.held_out)][: given.held_out]
+    # In runs of 20 windows, so that few held-out ones continue a sentence that was trained on.
+    is_out = [
+        k >= len(rows) * 9 // 10 if given.split == "end" else k // 20 % 10 == 9 for k in range(len(rows))
+    ]
+    train, rest = (
+        [row for row, out in zip(rows, is_out, strict=True) if out == side] for side in (False, True)
+    )
+    return train, rest[:: max(1, len(rest) // given.held_out)][: given.held_out]
 
 
 def trainer(given: argparse.Namespace, out: str, kind: type[Trainer], **more: Any) -> Trainer:
@@ -99,6 +105,12 @@ if __name__ == "__main__":
     parser.add_argument("--batch", type=int, default=2, help="windows a rank and step")
     parser.add_argument("--length", type=int, default=64, help="tokens a window")
     parser.add_argument("--held-out", type=int, default=128, help="windows")
+    parser.add_argument(
+        "--split",
+        choices=["spread", "end"],
+        default="spread",
+        help="hold out passages from all over the text, or its end, which is of a later time than the rest",
+    )
     parser.add_argument("--lr", type=float, default=5e-5, help="by default, Trainer's own")
     parser.add_argument("--seed", type=int, default=42)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,6 @@
 """A loop written with accelerate, moved to gossip. The lines that changed are marked `was:`.
 
-pip install ".[accelerate]"
+pip install ".[mpich,accelerate]"
 mpirun -np 2 python examples/with_accelerate.py runs/with-accelerate
 """
 

@@ -1,6 +1,6 @@
 """A Lightning script, moved to gossip. The two lines that changed are marked `was:`.
 
-pip install ".[lightning]"
+pip install ".[mpich,lightning]"
 mpirun -np 2 python examples/with_lightning.py runs/with-lightning
 """
 

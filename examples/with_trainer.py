@@ -1,6 +1,6 @@
 """A Hugging Face Trainer script, moved to gossip. The two lines that changed are marked `was:`.
 
-pip install ".[transformers]"
+pip install ".[mpich,transformers]"
 mpirun -np 2 python examples/with_trainer.py runs/with-trainer
 """
 

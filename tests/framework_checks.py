@@ -257,6 +257,17 @@ def trainer_stops_early_and_ends_with_the_best_from_one_disk(out):
         trainer.train(resume_from_checkpoint=True)
 
 
+def trainer_trains_twice(out):
+    trainer = HF.run(Job(out, epochs=1), model := Net()).trainer
+    first = trainer.gossip
+    trainer.train()
+    assert trainer.gossip is not first and trainer.gossip.steps == 3
+    on_all_ranks(model)
+    if world.rank == 0:  # after training, this needs no other rank
+        trainer.save_model()
+        same(HF.saved_weights(out), weights(model))
+
+
 def trainer_sends_only_the_adapters(out):
     import peft
 

@@ -84,12 +84,9 @@ def _follow_steps(accelerator: Accelerator, optimizer: Any, replica: Replica) ->
 def _follow_checkpoints(accelerator: Accelerator, replica: Replica) -> None:
     plain_save, plain_load, folders = accelerator.save_state, accelerator.load_state, []
 
-    def before_saving(models: list[nn.Module], weights: list[Any], folder: str) -> None:
-        replica.save(RankFiles(folder))
-        weights[0] = replica.mean_weights(models[0].state_dict)
-
     def save_state(*args: Any, **kwargs: Any) -> Any:
-        result = plain_save(*args, **kwargs)
+        with replica.mean():
+            result = plain_save(*args, **kwargs)
         replica.channel.barrier("to save a checkpoint", replica.channel.patience)
         return result
 
@@ -97,7 +94,7 @@ def _follow_checkpoints(accelerator: Accelerator, replica: Replica) -> None:
         plain_load(*args, **kwargs)
         replica.resume(RankFiles(folders.pop()))
 
-    accelerator.register_save_state_pre_hook(before_saving)
+    accelerator.register_save_state_pre_hook(lambda _, __, folder: replica.save(RankFiles(folder)))
     accelerator.register_load_state_pre_hook(lambda _, folder: folders.append(folder))
     accelerator.save_state, accelerator.load_state = save_state, load_state
 

@@ -70,6 +70,10 @@ class GossipStrategy(DDPStrategy):
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
+    def _configure_launcher(self) -> None:
+        if self.world_size > 1:
+            super()._configure_launcher()
+
     def setup_distributed(self) -> None:
         if self.root_device.type not in ("cpu", "cuda"):
             raise InputError(f"gossip works on CPUs and CUDA, not {self.root_device.type}; set accelerator")
@@ -81,6 +85,11 @@ class GossipStrategy(DDPStrategy):
             )
         if self.world_size > 1:
             super().setup_distributed()
+        if self.world_size != (ranks := attach().size):
+            raise InputError(
+                f"Lightning counts {self.world_size} of the job's {ranks} ranks, so they would not get their "
+                "own batches; set RANK too, or leave WORLD_SIZE and LOCAL_RANK to the launcher"
+            )
 
     def setup(self, trainer: Trainer) -> None:
         if trainer.state.fn == "fit":
@@ -123,7 +132,8 @@ class GossipStrategy(DDPStrategy):
     # Training
 
     def pre_backward(self, closure_loss: Tensor) -> None:
-        self._running.add_loss(closure_loss)
+        if self._replica is not None:
+            self._replica.add_loss(closure_loss)
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any

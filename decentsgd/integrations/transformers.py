@@ -33,6 +33,7 @@ _REFUSED = {
     "fsdp": WHOLE_MODEL,
     "parallelism_config": WHOLE_MODEL,
     "auto_find_batch_size": "a rank that ran out of memory would start again alone",
+    "enable_jit_checkpoint": "the ranks would save in different steps",
     "include_num_input_tokens_seen": EVERY_STEP,
 }
 _DDP_ONLY = ("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_static_graph")

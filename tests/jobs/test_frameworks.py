@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from test_launchers import ENV, torchrun
+from test_launchers import NO_MPI, torchrun
 
 from launching import ROOT, mpirun
 
@@ -32,6 +32,7 @@ CHECKS = {
         "trainer_shards_a_stream_without_waiting",
         "trainer_resumes_within_an_epoch_from_the_newest_whole_checkpoint",
         "trainer_stops_early_and_ends_with_the_best_from_one_disk",
+        "trainer_trains_twice",
         "trainer_sends_only_the_adapters",
         "trainer_matches_on_a_language_model_through_a_subclass",
         "lightning_stops_early_and_keeps_the_best_though_the_ranks_metrics_differ",
@@ -47,23 +48,25 @@ CHECKS = {
     ],
     "python": each("matches_a_plain_loop", "resumes_on_another_number_of_ranks"),
 }
-ON_CPUS = ENV | {"CUDA_VISIBLE_DEVICES": ""}
+ENV = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
 
 
 def alone(*arguments):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=os.environ | ON_CPUS, capture_output=True, text=True, timeout=300)
+    return subprocess.run(command, env=os.environ | ENV, capture_output=True, text=True, timeout=300)
 
 
 LAUNCHERS = {
-    "mpirun": lambda *arguments: mpirun(2, *arguments, env=ON_CPUS, timeout=380),
+    "mpirun": lambda *arguments: mpirun(2, *arguments, env=ENV, timeout=380),
     "torchrun": lambda *arguments: torchrun(2, *arguments),
     "python": alone,
 }
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_the_frameworks(launcher, tmp_path):
+def test_the_frameworks(launcher, tmp_path, monkeypatch):
+    for name, value in ENV.items():
+        monkeypatch.setitem(NO_MPI, name, value)
     job = LAUNCHERS[launcher](ROOT / "tests/framework_checks.py", tmp_path, *CHECKS[launcher])
     passed = [line.removeprefix("passed ") for line in job.stdout.splitlines() if line.startswith("passed ")]
     assert (passed, job.returncode) == (CHECKS[launcher], 0), job.stderr[-5000:]

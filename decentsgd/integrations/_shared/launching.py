@@ -8,7 +8,7 @@ import torch
 from decentsgd.comm.agreement import Agreement
 from decentsgd.comm.environment import host_identity
 from decentsgd.comm.launch import launched_count
-from decentsgd.comm.torch_dist.process_group import _open_store
+from decentsgd.comm.torch_dist.process_group import open_store
 from decentsgd.world import init
 
 _stores: list[Any] = []  # a store serves for as long as it is referred to
@@ -17,16 +17,16 @@ _stores: list[Any] = []  # a store serves for as long as it is referred to
 def pose_as_torchrun() -> None:
     """Set torchrun's variables, unless a launcher or a parent process has. Collective.
 
-    Like torchrun's agent, this serves only the rendezvous. The framework starts its process group itself,
-    with the backend and the timeout that the user gave it.
+    This serves only the rendezvous. The framework starts its process group itself, with the backend and the
+    timeout that the user gave it.
     """
-    if launched_count() == 1 or "WORLD_SIZE" in os.environ:
+    if launched_count() == 1 or {"WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys():
         return
     world = init()
     ranks = Agreement(world.group)
     hosts = list(ranks.gather(host_identity(), "at start-up").values())
     distinct = list(dict.fromkeys(hosts))
-    _stores.append(_open_store(ranks, "gloo", one_host=len(distinct) == 1))
+    _stores.append(open_store(ranks, "gloo", one_host=len(distinct) == 1))
     ranks.close()
     variables = {
         "RANK": world.rank,
@@ -36,7 +36,6 @@ def pose_as_torchrun() -> None:
         "GROUP_RANK": distinct.index(hosts[world.rank]),
         "MASTER_ADDR": _stores[-1].host,
         "MASTER_PORT": _stores[-1].port,
-        "TORCHELASTIC_USE_AGENT_STORE": True,
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
     if len(distinct) == 1:

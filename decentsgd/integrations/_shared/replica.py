@@ -139,7 +139,7 @@ class Replica:
                 channel.rank, channel.size, {"mark": mark, "gossip": state, "rest": rest, "parts": parts}
             )
 
-        channel.together(files.remove, _SAVING, channel.patience)
+        channel.together(files.remove, _SAVING)
         with self._own():
             channel.together(write, _SAVING, channel.patience)
 
