@@ -6,7 +6,7 @@ import inspect
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self, TypeAlias
@@ -26,6 +26,7 @@ from decentsgd.engine.itinerary import Itinerary
 from decentsgd.engine.joining import Join
 from decentsgd.engine.layout import lay_out
 from decentsgd.engine.optimizers import checked_optimizers
+from decentsgd.engine.resuming import Resumption
 from decentsgd.errors import InputError
 from decentsgd.exchange.arithmetic import is_finite
 from decentsgd.graph_manager import Schedule
@@ -269,6 +270,18 @@ class Gossip:
         with self._open().current():
             saving.load(state, self._channel, self._settings, self._itinerary, self._engine)
         self._awaits_loss = False
+
+    def resume(self, states: dict[str, Any] | Iterable[dict[str, Any]]) -> str:
+        """Continue from a job's saved states, also on other ranks or with other options. All ranks call it.
+
+        Each gives the old ranks' states that it can reach: all, its own or none. They are read one at a time.
+        Returns and logs a sentence on what was kept and what was reset.
+        """
+        with self._open_for_all("resume").current():
+            said = Resumption(self._channel, self._settings, self._itinerary, self._engine).take_up(states)
+        self._awaits_loss = False
+        self._announce(said, [])
+        return said
 
     def close(self) -> None:
         """Finish, and give the model ordinary memory back. All ranks call it, or none: that is harmless."""

@@ -102,6 +102,20 @@ class Engine:
             )
         return sum(channel.gather(mine, averaging.MEASURING).values()) / nodes.count
 
+    def restart(self, values: Sequence[Tensor], steps: int, bytes_sent: int, equal: bool, what: str) -> None:
+        """Go on from these flat parameters, with nothing in flight and the rule's first state. Collective.
+
+        Only the values in this rank's slices count.
+        """
+        self.timing.finish()
+        self.steps, self.mixer.bytes_sent = steps, bytes_sent
+        self.mixer.findings.not_finite.clear()
+        for x, value in zip(self.flat.parameters, values, strict=True):
+            x.copy_(value)
+        self.nodes.spread_(self.flat.parameters, what)
+        for part in self.slices:
+            part.state = self._first_state(part, equal, what)
+
     def require_finite(self, what: str) -> None:
         averaging.require_finite({"parameters": self.flat.parameters}, self._channel, what)
 

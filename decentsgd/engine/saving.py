@@ -15,6 +15,7 @@ from decentsgd.errors import InputError
 from decentsgd.storage import Format
 
 FORMAT = Format("state of Gossip")
+_WAY_OUT = "; give the same options, or go on with resume()"
 
 
 def save(channel: Channel, settings: Settings, itinerary: Itinerary, engine: Engine) -> dict[str, Any]:
@@ -25,6 +26,7 @@ def save(channel: Channel, settings: Settings, itinerary: Itinerary, engine: Eng
             "rank": channel.rank,
             "size": channel.size,
             "site": engine.nodes.place(),
+            "dead": sorted(set(range(channel.size)) - set(channel.members)),
             "steps": engine.steps,
             "options": settings.maths() | {"schedule": itinerary.identity},
             "layout": [str(slot) for slot in engine.flat.slots],
@@ -35,41 +37,46 @@ def save(channel: Channel, settings: Settings, itinerary: Itinerary, engine: Eng
             # A schedule planned for survivors would not fit the whole job that loads this.
             "schedule": itinerary.schedule.state_dict() if whole else None,
             "schedule_sample": itinerary.sample(engine.steps),
-            "algorithm": _copied([part.state for part in engine.slices]),
+            "algorithm": copied([part.state for part in engine.slices]),
             "bytes_sent": engine.mixer.bytes_sent,
-            **_copied(in_flight),
+            **copied(in_flight),
         }
     )
 
 
-def load(state: Any, channel: Channel, settings: Settings, itinerary: Itinerary, engine: Engine) -> None:
-    """Check everything first, so that a refused state changes nothing."""
+def readable(state: Any) -> dict[str, Any]:
+    """The state in today's format, if it is one and whole."""
     if not isinstance(state, dict) or not {"format_version", "options", "steps"} <= state.keys():
         raise InputError("this is not a state that Gossip.state_dict() made")
     state = FORMAT.upgrade(state, "this state")
     needed = {"rank", "size", "layout", "parameters", "schedule", "algorithm", "correction", "bytes_sent"}
     if missing := needed - state.keys():
         raise InputError(f"this state lacks {', '.join(sorted(missing))}; load all that state_dict() gave")
+    return state
+
+
+def load(state: Any, channel: Channel, settings: Settings, itinerary: Itinerary, engine: Engine) -> None:
+    """Check everything first, so that a refused state changes nothing."""
+    state = readable(state)
     if (state["rank"], state["size"]) != (channel.rank, channel.size):
         raise InputError(
             f"this is the state of rank {state['rank']} of {state['size']}, not of rank {channel.rank} of "
-            f"{channel.size}; each rank saves and loads its own"
+            f"{channel.size}; each rank saves and loads its own, and resume() takes other ranks' states"
         )
     if (then := state.get("site")) != (now := engine.nodes.place()):
-        raise InputError(f"the state was saved {_where(then)}, but this Gossip runs {_where(now)}")
-    _check_options(state, settings, itinerary)
-    for saved, slot in zip_longest(state["layout"], engine.flat.slots, fillvalue="nothing more"):
-        if saved != str(slot):
-            raise InputError(f"the state is another model's: it has {saved} where this one has {slot}")
+        raise InputError(f"the state was saved {_where(then)}, but this Gossip runs {_where(now)}{_WAY_OUT}")
+    for name, difference in differences(state, settings, itinerary).items():
+        raise InputError(f"the state was saved with {difference}{_WAY_OUT * (name != 'algorithm')}")
+    require_model(state, engine)
     if state.get("slices", _slices(engine)) != _slices(engine):
-        raise InputError("the state was saved with the model cut into other slices; give the same options")
+        raise InputError(f"the state was saved with the model cut into other slices{_WAY_OUT}")
 
     buffers = engine.flat.parameters
     engine.timing.changes()
     if state["schedule"] is not None and len(itinerary.members) == engine.nodes.count:
         itinerary.restore(state["schedule"])
     for part, saved in zip(engine.slices, state["algorithm"], strict=True):
-        part.state = _copied(saved, part.of(buffers).device)
+        part.state = copied(saved, part.of(buffers).device)
     engine.timing.load_state_dict(state)
     engine.steps, engine.mixer.bytes_sent = state["steps"], state["bytes_sent"]
     engine.mixer.findings.not_finite.clear()
@@ -77,15 +84,22 @@ def load(state: Any, channel: Channel, settings: Settings, itinerary: Itinerary,
         slot.view(buffers).copy_(state["parameters"][slot.name])
 
 
-def _check_options(state: dict[str, Any], settings: Settings, itinerary: Itinerary) -> None:
+def require_model(state: dict[str, Any], engine: Engine) -> None:
+    for saved, slot in zip_longest(state["layout"], engine.flat.slots, fillvalue="nothing more"):
+        if saved != str(slot):
+            raise InputError(f"the state is another model's: it has {saved} where this one has {slot}")
+
+
+def differences(state: dict[str, Any], settings: Settings, itinerary: Itinerary) -> dict[str, str]:
+    """The options that were not these when the state was saved, each with words on how."""
+    found = {}
     for name, value in (settings.maths() | {"schedule": itinerary.identity}).items():
         saved = state["options"].get(name, "None")  # an option that came later was not in use
         if saved != value and not (name == "algorithm" and identity.matches(settings.rule, saved)):
-            raise InputError(f"the state was saved with {name} {saved}, but this Gossip has {value}")
+            found[name] = f"{name} {saved}, but this Gossip has {value}"
     if state.get("schedule_sample") and state["schedule_sample"] != itinerary.sample(state["steps"]):
-        raise InputError(
-            "the state was saved with another schedule: this one starts alike, but has other rounds later"
-        )
+        found.setdefault("schedule", "another schedule: this one starts alike, but has other rounds later")
+    return found
 
 
 def _where(site: dict[str, Any] | None) -> str:
@@ -99,11 +113,11 @@ def _slices(engine: Engine) -> list[list[int]]:
     return [[part.buffer, part.start, part.stop, part.lead] for part in engine.slices]
 
 
-def _copied(value: Any, device: torch.device | None = None) -> Any:
+def copied(value: Any, device: torch.device | None = None) -> Any:
     if isinstance(value, Tensor):
         return value.to(device, copy=True)
     if isinstance(value, dict):
-        return {key: _copied(item, device) for key, item in value.items()}
+        return {key: copied(item, device) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_copied(item, device) for item in value)
+        return type(value)(copied(item, device) for item in value)
     return value

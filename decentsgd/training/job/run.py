@@ -130,8 +130,8 @@ class Run:
         )
         self.shared_resources.callback(self.method.combiner.close)
         self._health = health.Health(learner.module)
-        if stored is not None and stored.continues_exactly(channel.size):
-            self.progress = self._everywhere(lambda: snapshots.restore(self, stored))
+        if stored is not None:
+            self._notes += snapshots.restore(self, stored)
         self._ledger = Ledger(self.progress, self._health, learner.device)
         self._counted_bytes = self.method.combiner.bytes_sent
         self._clock = ModelledClock(options, self.method.combiner, channel.group)
@@ -349,7 +349,9 @@ class Run:
         def describe() -> None:
             self.folder.forget_steps_after(self.progress.step)
             if self.progress.step < self.last_step or not self.folder.has_config():
-                self.folder.write_config(config | {"settings": self.method.choice})
+                self.folder.write_config(
+                    config | {"settings": self.method.choice, "changes": self.progress.changes}
+                )
                 if self._rank_logs is not None:
                     self._rank_logs.describe()
 

@@ -25,6 +25,8 @@ class Trait(enum.Flag):
     FREE = enum.auto()
     #: It may also change when a run is resumed on another number of ranks.
     RESIZABLE = enum.auto()
+    #: It may change when a run is resumed, which then goes on with each rank's model and optimizer.
+    RETUNABLE = enum.auto()
     #: It may differ between the hosts of one job.
     LOCAL = enum.auto()
     #: It has no bearing on the results, so `report` does not tell runs apart by it.
@@ -35,6 +37,8 @@ class Trait(enum.Flag):
 
 FREE, RESIZABLE, LOCAL, GOSSIP = Trait.FREE, Trait.RESIZABLE, Trait.LOCAL, Trait.GOSSIP
 INCIDENTAL = Trait.INCIDENTAL | FREE
+#: How gossip spends its bytes.
+THRIFT = GOSSIP | Trait.RETUNABLE
 
 
 def _flag(
@@ -104,7 +108,8 @@ class Options:
         values.traffic,
         "send at most this share of DDP's bytes, from 0.001 to 1; it chooses the budget, wire, outer step "
         "and drift gain, so that DDP's --lr works",
-        label="traffic {}",
+        Trait.RETUNABLE,
+        "traffic {}",
     )
     # A graph file is compared by its content, so that it may move.
     graph: str = _flag(
@@ -119,7 +124,7 @@ class Options:
         GOSSIP | RESIZABLE,
     )
     budget: float = _flag(
-        1.0, "B", values.share, "fraction of the schedule's full traffic, from 0 to 1", GOSSIP
+        1.0, "B", values.share, "fraction of the schedule's full traffic, from 0 to 1", THRIFT
     )
     rotate: int = _flag(
         1,
@@ -164,13 +169,13 @@ class Options:
         GOSSIP,
         "global average every {} steps",
     )
-    overlap: bool = _switch("exchange in the background, during compute", GOSSIP, "overlapped")
+    overlap: bool = _switch("exchange in the background, during compute", THRIFT, "overlapped")
     delay: int | None = _flag(
         None,
         "STEPS",
         values.count,
         "with --overlap, stream slices that may take so long to arrive",
-        GOSSIP,
+        THRIFT,
         "delay {}",
     )
     wire: str = _flag(
@@ -178,20 +183,20 @@ class Options:
         "TYPE",
         values.choice(*WIRES),
         "what travels: fp32, bf16, fp16, or diff2 to diff8",
-        GOSSIP,
+        THRIFT,
         "{} wire",
     )
     outer_lr: float | None = _flag(
-        None, "LR", values.positive, "rate of the outer step", GOSSIP, "outer lr {}"
+        None, "LR", values.positive, "rate of the outer step", THRIFT, "outer lr {}"
     )
     outer_momentum: float | None = _flag(
-        None, "M", values.below_one, "its momentum", GOSSIP, "outer momentum {}"
+        None, "M", values.below_one, "its momentum", THRIFT, "outer momentum {}"
     )
     outer_every: int | None = _flag(
-        None, "STEPS", values.count, "its period (default: a cycle of mixing)", GOSSIP, "outer step every {}"
+        None, "STEPS", values.count, "its period (default: a cycle of mixing)", THRIFT, "outer step every {}"
     )
     drift: float | None = _flag(
-        None, "GAIN", values.not_negative, "gain of the drift correction", GOSSIP, "drift {}"
+        None, "GAIN", values.not_negative, "gain of the drift correction", THRIFT, "drift {}"
     )
 
     task: str = _flag(
