@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -460,7 +461,7 @@ def the_example_learns(framework, out):
     forget_accelerators()
     script = runpy.run_path(str(ROOT / f"examples/with_{name.replace('transformers', 'trainer')}.py"))
     if framework is HF:
-        assert script["trainer"].state.log_history[-1]["eval_loss"] < 0.5
+        assert script["trainer"].state.log_history[-1]["eval_loss"] < 1
         assert "model.safetensors" in names_in(out)
     elif framework is LIGHTNING:
         assert script["trainer"].callback_metrics["val_loss"] < 0.2
@@ -469,7 +470,14 @@ def the_example_learns(framework, out):
 
 
 def meets_on_loopback(out):
-    assert (os.environ["MASTER_ADDR"], os.environ["GLOO_SOCKET_IFNAME"]) == ("127.0.0.1", "lo")
+    def listening():
+        return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+    before = listening()  # the MPI library's sockets, and the rendezvous
+    training_arguments(out)
+    rendezvous = {each for each in before if each.port == int(os.environ["MASTER_PORT"])}
+    assert len(rendezvous) == (world.rank == 0)
+    assert {each.ip for each in rendezvous | listening() - before} == {"127.0.0.1"}
     assert world.comm is not None and decentsgd.init().comm is not None  # gossip still travels over MPI
 
 

@@ -1,6 +1,7 @@
 """One small job, written for each framework as its users would write it, and once as a plain loop."""
 
 import copy
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -110,6 +111,7 @@ def plain(job, model, batches, autocast=None):
 
 
 def training_arguments(out, kind=TrainingArguments, **more):
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves an earlier run's there
     usual = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "dataloader_pin_memory": False}
     return kind(str(out), per_device_train_batch_size=BATCH, **usual | more)
 

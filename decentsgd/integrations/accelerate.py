@@ -82,7 +82,8 @@ def _follow_steps(accelerator: Accelerator, optimizer: Any, replica: Replica) ->
 
 
 def _follow_checkpoints(accelerator: Accelerator, replica: Replica) -> None:
-    plain_save, plain_load, folders = accelerator.save_state, accelerator.load_state, []
+    plain_save, plain_load = accelerator.save_state, accelerator.load_state
+    folders: list[str] = []
 
     def save_state(*args: Any, **kwargs: Any) -> Any:
         with replica.mean():

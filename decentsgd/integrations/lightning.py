@@ -57,7 +57,7 @@ class GossipStrategy(DDPStrategy):
     @property
     def gossip(self) -> Gossip | None:
         """The Gossip of the latest `fit`; None before the first."""
-        return self._replica and self._replica.gossip
+        return None if self._replica is None else self._replica.gossip
 
     # Starting. A launcher's count of ranks holds, so that `devices` and `num_nodes` need not repeat it.
 
@@ -270,12 +270,12 @@ class _First(_Hook):
 class _Last(_Hook):
     """After the user's callbacks, which may ask to stop."""
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         self._strategy._settle_requests(meeting=False)
-        accumulates = module.automatic_optimization and trainer.fit_loop._should_accumulate()
+        accumulates = pl_module.automatic_optimization and trainer.fit_loop._should_accumulate()
         if trainer._logger_connector.should_update_logs and not accumulates:
             figures = self._strategy._running.metrics()
-            module.log_dict(
+            pl_module.log_dict(
                 {name: float(value) for name, value in figures.items()}, on_step=True, on_epoch=False
             )
 

@@ -60,7 +60,7 @@ class GossipTrainer(Trainer):
     @property
     def gossip(self) -> Gossip | None:
         """The Gossip of the latest `train`; None before the first."""
-        return self._replica and self._replica.gossip
+        return None if self._replica is None else self._replica.gossip
 
     def create_accelerator_and_postprocess(self) -> None:
         for name, reason in _REFUSED.items():
@@ -184,24 +184,25 @@ class _Hooks(TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer = self._trainer
+        assert trainer.model is not None and trainer.optimizer is not None
         trainer._replica = Replica(
             trainer.model, [trainer.optimizer], trainer._gossip_options, scaler=trainer.accelerator.scaler
         )
         if trainer._resumed_folder is not None:
             trainer._replica.resume(RankFiles(trainer._resumed_folder))
 
-    def on_step_end(self, *_: Any, lr_scheduler: Any, **__: Any) -> None:
-        trainer = self._trainer
+    def on_step_end(self, *_: Any, **given: Any) -> None:
+        trainer, scheduler = self._trainer, given["lr_scheduler"]
         trainer._running.step()
         # Under DDP all ranks skip a step or none. Here one may, and it must not fall behind in its rates.
         skipped = trainer.accelerator.optimizer_step_was_skipped
-        if skipped and "metrics" not in inspect.signature(lr_scheduler.step).parameters:
-            lr_scheduler.step()
+        if skipped and "metrics" not in inspect.signature(scheduler.step).parameters:
+            scheduler.step()
 
-    def on_train_end(self, args: Any, *_: Any, model: Any, **__: Any) -> None:
+    def on_train_end(self, *_: Any, **given: Any) -> None:
         self._trainer._running.finish()
-        if args.load_best_model_at_end:  # it may be on rank 0's disk alone
-            averaging.broadcast_(model, self._trainer._running.channel)
+        if self._trainer.args.load_best_model_at_end:  # it may be on rank 0's disk alone
+            averaging.broadcast_(given["model"], self._trainer._running.channel)
 
 
 launching.pose_as_torchrun()

@@ -46,3 +46,4 @@ def spread_over_cpus() -> None:
     """Without a GPU, accelerate takes each rank for a job of its own unless it is told to use CPUs."""
     if launched_count() > 1 and not torch.cuda.is_available():
         os.environ["ACCELERATE_USE_CPU"] = "true"
+        os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")  # torch cannot load to older ones' "cpu:0"
