@@ -28,9 +28,11 @@ from decentsgd.training.job.console import Console
 from decentsgd.training.job.learners import Batch, build_learner
 from decentsgd.training.job.ledger import Ledger
 from decentsgd.training.job.optimizing import LocalStep, learning_rate
+from decentsgd.training.job.pace import Pace
 from decentsgd.training.job.progress import Progress, Report, check_goal
 from decentsgd.training.job.stopping import StopVote
 from decentsgd.training.methods import building
+from decentsgd.training.methods.asynchronous import CountedGossip
 from decentsgd.training.options.command_line import Request
 from decentsgd.training.storage import constants, resuming
 from decentsgd.training.storage.checkpoints import Checkpoints
@@ -180,7 +182,9 @@ class Run:
             return every is not None and progress.step % every == 0
 
         while progress.step < self.last_step:
-            for stop_asked in self._steps_of_the_epoch(vote):
+            gossip = self.method.asynchronous
+            steps = self._steps_at_own_pace(gossip) if gossip else self._steps_of_the_epoch(vote)
+            for stop_asked in steps:
                 ends = progress.step == self.last_step or not (options.steps or progress.step_in_epoch)
                 evaluates, saves = ends or due(options.eval_every), ends or due(options.checkpoint_every)
                 if not (stop_asked or evaluates or saves or due(options.log_every) or self._disconnected):
@@ -211,29 +215,72 @@ class Run:
 
     def _steps_of_the_epoch(self, vote: StopVote) -> Iterator[bool]:
         """Take the epoch's remaining steps. After each, yield whether the ranks have voted to stop."""
-        options, progress = self.options, self.progress
-        deals = self.dealer.epoch(progress.epoch, self.learner.replica)[progress.step_in_epoch :]
-        deals = deals[: self.last_step - progress.step]
-        examples = self.work.train.batches(
-            [batch for deal in deals for batch in deal.batches],
-            seeds=[seed for deal in deals for seed in deal.augmentation_seeds],
-            workers=options.workers,
-        )
-        examples = self.learner.feed(examples)
-        for deal in deals:
-            began = time.perf_counter()
-            self._step(deal, list(itertools.islice(examples, len(deal.batches))))
-            stepped = time.perf_counter()
-            wish = bool(self._sees_trouble or self._health.trouble or signals.received())
-            stop_asked = vote.after_step(progress.step, wish)
-            ended = time.perf_counter()
-            progress.tally.compute_s += stepped - began
-            progress.tally.comm_s += ended - stepped
-            progress.tally.elapsed_s += ended - began
-            if options.models_time:
+        progress, left = self.progress, self.last_step - self.progress.step
+        for deal, batches in self._batches(progress.epoch, progress.step_in_epoch, left):
+            with self._timed("compute_s"):
+                self._step(deal, list(batches))
+            with self._timed("comm_s"):
+                stop_asked = vote.after_step(progress.step, self._wants_to_stop())
+            if self.options.models_time:
                 self._clock.count_step(progress.step - 1, progress.tally)
             self.console.advance(progress, self.last_step, self.method.take_notes())
             yield stop_asked
+
+    def _steps_at_own_pace(self, gossip: CountedGossip) -> Iterator[bool]:
+        """Step from one meeting of the ranks to the next, and yield True at each.
+
+        No vote is needed: a rank that wants to stop goes to meet the others, who come after their next step.
+        Each takes at least one step between two meetings, so that it has something to report.
+        """
+        progress, count = self.progress, self.dealer.steps
+        pace = Pace(gossip, progress, count)
+        meeting = pace.next_meeting(self.options, self.last_step)
+        while True:
+            for deal, batches in self._batches(*divmod(gossip.steps, count), count):
+                with self._timed("compute_s"):
+                    self._step(deal, list(batches))
+                pace.follow(meeting)
+                self.console.advance(progress, self.last_step, ())
+                if progress.step == meeting or gossip.awaited or self._wants_to_stop():
+                    with self._timed("comm_s"), self._noting_trouble():
+                        gossip.finish()
+                    pace.follow(meeting)
+                    yield True
+                    meeting = pace.next_meeting(self.options, self.last_step)
+
+    def _batches(self, epoch: int, start: int, most: int) -> Iterator[tuple[Deal, Iterator[Batch]]]:
+        """Some of an epoch's steps, each with its batches, which are loaded as they are asked for."""
+        deals = self.dealer.epoch(epoch, self.learner.replica)[start : start + most]
+        examples = self.work.train.batches(
+            [batch for deal in deals for batch in deal.batches],
+            seeds=[seed for deal in deals for seed in deal.augmentation_seeds],
+            workers=self.options.workers,
+        )
+        examples = self.learner.feed(examples)
+        return ((deal, itertools.islice(examples, len(deal.batches))) for deal in deals)
+
+    @contextlib.contextmanager
+    def _timed(self, kind: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        tally, seconds = self.progress.tally, time.perf_counter() - began
+        setattr(tally, kind, getattr(tally, kind) + seconds)
+        tally.elapsed_s += seconds
+
+    def _wants_to_stop(self) -> bool:
+        return bool(self._sees_trouble or self._health.trouble or signals.received())
+
+    @contextlib.contextmanager
+    def _noting_trouble(self) -> Iterator[None]:
+        """What the combiner finds is told at the next review, by all ranks together."""
+        try:
+            yield
+        except Disconnected as error:
+            self._disconnected = str(error)
+        except NonFinite as error:
+            self._sees_trouble = True
+            if self.channel.job_ranks[self.channel.rank] in error.ranks:
+                self._health.parameters_failed((self.progress.step if error.step is None else error.step) + 1)
 
     def _step(self, deal: Deal, batches: list[Batch]) -> None:
         options, progress, method, count = self.options, self.progress, self.method, self.dealer.steps
@@ -245,14 +292,8 @@ class Run:
 
         leads = method.leads(progress.step_in_epoch, count, options.leader_every)
         began = devices.now(self.learner.device)
-        try:
+        with self._noting_trouble():
             method.combiner.step(float(outcome.loss) if leads else None)
-        except Disconnected as error:
-            self._disconnected = str(error)
-        except NonFinite as error:
-            self._sees_trouble = True
-            if self.channel.job_ranks[self.channel.rank] in error.ranks:
-                self._health.parameters_failed((progress.step if error.step is None else error.step) + 1)
         waits = [*outcome.waits, (began, devices.now(self.learner.device))]
         progress.count_step(count)
         self._ledger.enter(outcome._replace(waits=waits), deal, batches)
@@ -293,6 +334,8 @@ class Run:
             evaluation.own_sums(learner, test, options),
             lambda reports: self.progress.lines(self.work.task, reports, sums, len(test), self.dealer.steps),
         )
+        if gossip := self.method.asynchronous:
+            line |= {"fewest_steps": min(gossip.steps_by_rank), "most_steps": max(gossip.steps_by_rank)}
         self.progress.add_line(line, by_replica[learner.replica])
 
     def _deal_to_the_living(self) -> None:
@@ -356,7 +399,7 @@ class Run:
         self._once(describe)
         self._write_logs()
         self.console.say(summaries.header(self, name, parameters))
-        notes = [*self._notes, *self.work.notes, *self.method.take_notes()]
+        notes = [*self._notes, *self.work.notes, *self.method.notes, *self.method.take_notes()]
         if self.channel.is_first:
             notes += summaries.short_run_notes(self)
         for note in notes:

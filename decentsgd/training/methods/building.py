@@ -13,6 +13,7 @@ import networkx as nx
 import torch
 
 from decentsgd import algorithms, graph_manager
+from decentsgd.asynchronous.gossip import NOT_REPRODUCIBLE
 from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
 from decentsgd.engine.traffic import OUTER
@@ -21,6 +22,7 @@ from decentsgd.factories import call_factory, is_factory, load_factory
 from decentsgd.gossip import Gossip
 from decentsgd.training.job.learners import Learner
 from decentsgd.training.methods import BASELINES
+from decentsgd.training.methods.asynchronous import CountedGossip
 from decentsgd.training.options.command_line import show
 from decentsgd.training.options.declared import FLAGS, Options
 
@@ -55,10 +57,16 @@ class Method:
     after_backward: Callable[[], None] = lambda: None
     #: Its settings, in words, if it chose any.
     choice: str | None = None
+    #: What the run says of it at the start.
+    notes: tuple[str, ...] = ()
 
     @property
     def gossip(self) -> QuietGossip | None:
         return self.combiner if isinstance(self.combiner, QuietGossip) else None
+
+    @property
+    def asynchronous(self) -> CountedGossip | None:
+        return self.combiner if isinstance(self.combiner, CountedGossip) else None
 
     def take_notes(self) -> tuple[str, ...]:
         if (gossip := self.gossip) is None:
@@ -130,6 +138,8 @@ def build_method(
         )
     if rule is None or graph is None:
         return _baseline(options, learner)
+    if options.asynchronous:
+        return _asynchronous(options, learner, graph)
     record, named = options.record(), not isinstance(schedule, graph_manager.Schedule)
     outer = None
     if any(record[name] is not None for name in ("outer_lr", "outer_momentum", "outer_every")):
@@ -160,6 +170,16 @@ def build_method(
     return Method(gossip, choice=gossip.choice)
 
 
+def _asynchronous(options: Options, learner: Learner, graph: nx.Graph) -> Method:
+    wire = None if options.wire == "fp32" else options.wire
+    gossip = CountedGossip(
+        learner.module, graph, wire=wire, seed=options.seed, timeout=options.timeout, group=learner.group
+    )
+    counting = "steps and epochs count the mean over the ranks, and a fast rank's data weighs more"
+    choice = f"each rank steps at its own pace, on the graph {options.graph}"
+    return Method(gossip, choice=choice, notes=(counting, NOT_REPRODUCIBLE))
+
+
 def _baseline(options: Options, learner: Learner) -> Method:
     entry = BASELINES[options.algorithm]
     kind = load_factory(f"{__package__}.{entry.where}")
@@ -181,6 +201,8 @@ def method_name(options: Options) -> str:
         schedule = Path(schedule).name
     if not options.gossips:
         name = BASELINES[options.algorithm].title
+    elif options.asynchronous:
+        name = "asynchronous gossip"
     elif options.budget == 0:
         name = "local SGD" if options.average_every else "no communication"
     elif options.algorithm == "mix":

@@ -85,7 +85,7 @@ def _parser() -> tuple[_Parser, list[str]]:
     for field in FLAGS:
         if field.name in SECTIONS:
             group = parser.add_argument_group(SECTIONS[field.name])
-        settings = dict(field.metadata["argparse"])
+        settings = dict(field.metadata["argparse"], dest=field.name)
         if field.default is not None and "action" not in settings:
             settings["help"] += f" (default: {show(field.default)})"
         add(group, [flag(field.name)], settings)

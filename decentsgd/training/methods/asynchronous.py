@@ -1,0 +1,17 @@
+"""AsyncGossip as the training loop drives it: ranks step at their own pace, and meet to log, evaluate or save."""
+
+from __future__ import annotations
+
+from decentsgd.asynchronous.gossip import AsyncGossip
+
+
+class CountedGossip(AsyncGossip):
+    @property
+    def awaited(self) -> bool:
+        """Whether another rank has begun a collective call."""
+        return bool(self._courier.waiting)
+
+    @property
+    def steps_by_rank(self) -> list[int]:
+        """Exact, and equal on all ranks, from a collective call until any rank's next step."""
+        return self._courier.steps.tolist()
