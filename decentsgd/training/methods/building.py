@@ -161,6 +161,7 @@ def build_method(
         outer=outer,
         drift=options.drift,
         average_every=options.average_every,
+        site=_site(options.sites, learner),
         piece_bytes=piece_bytes,
         seed=options.seed,
         timeout=options.timeout,
@@ -178,6 +179,10 @@ def _asynchronous(options: Options, learner: Learner, graph: nx.Graph) -> Method
     counting = "steps and epochs count the mean over the ranks, and a fast rank's data weighs more"
     choice = f"each rank steps at its own pace, on the graph {options.graph}"
     return Method(gossip, choice=choice, notes=(counting, NOT_REPRODUCIBLE))
+
+
+def _site(sites: str | None, learner: Learner) -> str | int | None:
+    return sites if sites in (None, "host") else learner.replica * int(sites) // learner.replicas
 
 
 def _baseline(options: Options, learner: Learner) -> Method:
