@@ -44,10 +44,10 @@ class Courier:
         self._sends: list[Transfer] = []
         self._has_news = self._leaving = self._has_left = False
         self._asked_at = self._next_question = self._next_sign_of_life = 0.0
-        self._failure: BaseException | None = None
+        self._failure: Exception | None = None
         self._threads = [
             threading.Thread(target=self._guarded, args=(job,), name="decentsgd", daemon=True)
-            for job in (self._listen, self._work)
+            for job in (self._work, self._listen)
         ]
         for thread in self._threads:
             thread.start()
@@ -74,18 +74,18 @@ class Courier:
             self._has_news, pairing.quiet = False, True
             self._await(lambda: pairing.asked is None)
             self._tell(self._others, Word.WAITING)
-            while self._failure is None and (missing := self._others - self.waiting):
+            while missing := self._others - self.waiting:
                 before = self.steps.copy()
                 if gone := missing & self.gone:
-                    self._failure = PeerTimeout(
+                    raise PeerTimeout(
                         f"{self._name(gone)} left while {self._name([self._group.rank])} was waiting {what}; "
                         "all ranks must make that call"
                     )
-                elif not self._await(self._meeting_is_decided, self._group.timeout):
+                if not self._await(self._meeting_is_decided, self._group.timeout):
                     missing -= self.waiting
                     if silent := [rank for rank in missing if self.steps[rank] == before[rank]]:
-                        self._failure = self._silence(silent, f"to take a step, or to join it {what}")
-            self._changed.notify_all()
+                        self._fail(error := self._silence(silent, f"to take a step, or to join it {what}"))
+                        raise error
             self._await(lambda: pairing.free)  # each question was answered before its asker came
             self.waiting.clear()
             return self.steps.tolist()
@@ -100,15 +100,8 @@ class Courier:
         """End the threads. It needs the other ranks' threads, but no call of theirs."""
         atexit.unregister(self.leave)
         self.dismiss()
-        with self._changed:
-            self._changed.wait_for(lambda: self._has_left or self._failure is not None)
-            self._changed.wait_for(
-                lambda: self.gone == self._others or self._failure is not None, _finite(self._group.timeout)
-            )
-            if self._failure is None and (silent := self._others - self.gone):
-                self._failure = self._silence(silent, "to say farewell")
-        for thread in self._threads:
-            thread.join(None if self._failure is None else _CANCEL_S)
+        for thread in self._threads:  # the worker first: it times out, which the listener cannot
+            thread.join(_CANCEL_S if self._has_failed() else None)
 
     # The threads.
 
@@ -116,14 +109,17 @@ class Courier:
         try:
             job()
         except Exception as error:
-            with self._changed:
-                self._failure = self._failure or error
-                self._changed.notify_all()
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        with self._changed:
+            self._failure = self._failure or error
+            self._changed.notify_all()
 
     def _listen(self) -> None:
         memory = bytearray(8 * (2 + self._group.size))
         fields = np.frombuffer(memory, np.int64)
-        while self.gone != self._others and self._group.listen(memory, _TAG, lambda: bool(self._failure)):
+        while self.gone != self._others and self._group.listen(memory, _TAG, self._has_failed):
             with self._changed:
                 if self._failure is None:
                     np.maximum(self.steps, fields[2:], out=self.steps)
@@ -163,8 +159,11 @@ class Courier:
                         self._pairing.release()
                     self._changed.notify_all()
         del self._exchange  # atexit may hold on to this courier, which must not hold on to a model's copies
-        if self._failure is None:
-            self._complete(self._sends)
+        self._raise_failure()
+        self._complete(self._sends)
+        with self._changed:
+            if not self._await(lambda: self.gone == self._others, self._group.timeout):
+                raise self._silence(self._others - self.gone, "to say farewell")
 
     def _seek(self) -> None:
         """Do what is due, or else sleep until something may be."""
@@ -187,7 +186,7 @@ class Courier:
             except PeerTimeout:
                 raise self._silence([send.peer], "to take a message") from None
 
-    # These are called with the lock held.
+    # From here on, the caller holds the lock.
 
     def _say(self, peer: int, word: Word) -> None:
         """It only starts the message: two listeners that waited for each other would never listen again."""
@@ -210,9 +209,14 @@ class Courier:
 
     def _await(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:
         """Without `seconds` it relies on the threads, whose own waits time out."""
-        came = self._changed.wait_for(lambda: self._failure is not None or condition(), _finite(seconds))
+        came = self._changed.wait_for(lambda: self._has_failed() or condition(), _finite(seconds))
         self._raise_failure()
         return came
+
+    # These need none.
+
+    def _has_failed(self) -> bool:
+        return self._failure is not None
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
@@ -220,8 +224,8 @@ class Courier:
 
     def _silence(self, ranks: Collection[int], what: str) -> PeerTimeout:
         return PeerTimeout(
-            f"{self._name([self._group.rank])} waited in vain for {self._name(ranks)} {what}: it has died, or "
-            f"has been silent for {self._group.timeout:g} s; a rank that is merely slow needs a longer timeout"
+            f"{self._name([self._group.rank])} waited in vain for {self._name(ranks)} {what}: it has died, "
+            f"or been silent for {self._group.timeout:g} s; a rank that is merely slow needs a longer timeout"
         )
 
     def _name(self, ranks: Iterable[int]) -> str:

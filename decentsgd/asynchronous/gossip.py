@@ -19,7 +19,7 @@ from decentsgd.asynchronous.stand_in import StandIn
 from decentsgd.comm.agreement import Difference, digest
 from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
-from decentsgd.engine import averaging
+from decentsgd.engine import averaging, ddp, sharding
 from decentsgd.engine.flat import FlatState
 from decentsgd.engine.layout import describe_model
 from decentsgd.errors import InputError
@@ -28,7 +28,6 @@ from decentsgd.formatting import name_ranks
 from decentsgd.graph_manager import load_graph, whole_number
 
 NOT_REPRODUCIBLE = "asynchronous gossip is not reproducible bit for bit: who meets whom depends on timing"
-NOT_VIRTUAL = "virtual ranks take turns, so one that never waits would take all of its steps before the next"
 _START = "at start-up"
 
 
@@ -70,8 +69,7 @@ class AsyncGossip:
 
         def check() -> tuple[nx.Graph, dict[str, list[str]]]:
             _require_threads(channel)
-            if not isinstance(model, nn.Module):
-                raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+            _require_own_model(model)
             if wire not in (None, *WIRES):
                 raise InputError(f"wire must be one of {', '.join(WIRES)}, not {wire!r}")
             links = load_graph(graph, channel.size, seed=whole_number(seed, "seed", least=0))
@@ -115,7 +113,7 @@ class AsyncGossip:
         self._courier.count_step()
         if gone := self._courier.gone.copy():
             ranks = name_ranks(sorted(self._channel.job_ranks[rank] for rank in gone))
-            self._warn_once("gone", f"{ranks} left without close(), and the other ranks go on alone")
+            self._warn_once("gone", f"{ranks} left without close(), and the others go on without it")
         self._report_findings()
 
     def finish(self) -> None:
@@ -165,7 +163,9 @@ class AsyncGossip:
         """Continue from this rank's own saved state. The graph, the wire and the seed may be other ones."""
         channel, what = self._channel, "in load_state_dict()"
         self._meet("load_state_dict()")
-        state = channel.together(lambda: saving.checked(state, channel.rank, channel.size, self._open()), what)
+        state = channel.together(
+            lambda: saving.checked(state, channel.rank, channel.size, self._open()), what
+        )
         channel.require_same({"steps": [state["steps"]]}, what, saving.from_different_calls)
         with self._parameters() as buffers:
             for slot in self._open().slots:
@@ -211,8 +211,8 @@ class AsyncGossip:
             in_place = flat.in_place()
             if not (in_place or flat.fits()):
                 raise InputError(
-                    "the model's parameters have been cast, frozen, unfrozen or added to, and ranks that step "
-                    "at their own pace cannot follow that together; close this AsyncGossip and make another"
+                    "the model's parameters have been cast, frozen, unfrozen or added to, and ranks that "
+                    "step at their own pace cannot follow that; close this AsyncGossip and make another"
                 )
             with flat.current(in_place):
                 yield flat.parameters
@@ -251,7 +251,9 @@ class AsyncGossip:
 
     def _report_findings(self) -> None:
         if self._channel.is_first and self._stand_in.mixer.findings.at_rounding_floor:
-            self._warn_once("floor", "the wire's rounding outweighs the ranks' disagreement; use diff8 or fp32")
+            self._warn_once(
+                "floor", "the wire's rounding outweighs the ranks' disagreement; use diff8 or fp32"
+            )
         if spoilt := self._stand_in.take_spoilt():
             ranks = tuple(sorted(self._channel.job_ranks[rank] for rank in spoilt))
             raise averaging.not_finite(ranks, "parameters", "in an exchange")
@@ -262,9 +264,23 @@ class AsyncGossip:
             warnings.warn(text, stacklevel=3)
 
 
+def _require_own_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"AsyncGossip takes a torch.nn.Module as its model, not a {type(model).__name__}")
+    sharding.reshard(model)
+    if any(map(sharding.is_sharded, model.parameters())) or len(ddp.kept_equal_with(model)) > 1:
+        raise InputError(
+            "under DDP or FSDP the ranks wait for each other in every step; give AsyncGossip the plain "
+            "model, or use Gossip with sites"
+        )
+
+
 def _require_threads(channel: Channel) -> None:
     if channel.group.in_one_process:
-        raise InputError(f"AsyncGossip needs mpirun or torchrun: {NOT_VIRTUAL}")
+        raise InputError(
+            "AsyncGossip needs mpirun or torchrun: virtual ranks take turns, so one that never waits would "
+            "take all of its steps before the next began"
+        )
     try:
         channel.group.worker().close()
     except InputError:

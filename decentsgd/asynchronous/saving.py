@@ -1,4 +1,4 @@
-"""The format of `AsyncGossip.state_dict()`. It is taken when nothing is in flight, so it holds no exchange."""
+"""The format of `AsyncGossip.state_dict()`. Nothing is in flight when it is taken."""
 
 from itertools import zip_longest
 from typing import Any
@@ -43,5 +43,5 @@ def checked(state: Any, rank: int, size: int, flat: FlatState) -> dict[str, Any]
 def from_different_calls(found: Difference) -> str:
     return (
         f"ranks {found.rank} and {found.other_rank} were given states from different calls of state_dict(), "
-        f"after {sum(found.value)} and {sum(found.other_value)} steps in all; load one checkpoint on all ranks"
+        f"after {sum(found.value)} and {sum(found.other_value)} steps in all; give all one checkpoint"
     )

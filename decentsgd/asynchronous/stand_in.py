@@ -44,7 +44,7 @@ class StandIn:
             self._owes = False
 
     def exchange(self, peer: int) -> None:
-        """Meet the peer's stand-in halfway. One gains what the other loses, so the sum of the models stays."""
+        """Meet the peer's stand-in halfway. One gains what the other loses, so the sum is kept."""
         with self._lock:
             for last, owed, sent in zip(self._last, self.owed, self._sent, strict=True):
                 torch.add(last, owed, out=sent)

@@ -12,8 +12,10 @@ from decentsgd.training.options.declared import Options
 
 
 class Pace:
+    """All ranks make it before any takes a step, so that they count from the same point."""
+
     def __init__(self, gossip: CountedGossip, progress: Progress, epoch_steps: int) -> None:
-        self._gossip, self._progress, self._epoch_steps = gossip, progress, epoch_steps
+        self.gossip, self._progress, self._epoch_steps = gossip, progress, epoch_steps
         self._ranks = len(gossip.steps_by_rank)
         self._head_start = progress.step * self._ranks - gossip.total_steps
 
@@ -24,8 +26,10 @@ class Pace:
         return min(last_step, epoch_end, *((step // every + 1) * every for every in periods))
 
     def follow(self, meeting: int) -> None:
-        """Move the progress to the mean of the steps that this rank has heard of, but not past the meeting."""
+        """Move the progress to the mean of the steps that this rank has heard of, up to the meeting."""
         progress = self._progress
-        step = min(meeting, (self._head_start + self._gossip.total_steps) // self._ranks)
-        epochs, progress.step_in_epoch = divmod(progress.step_in_epoch + step - progress.step, self._epoch_steps)
+        step = min(meeting, (self._head_start + self.gossip.total_steps) // self._ranks)
+        epochs, progress.step_in_epoch = divmod(
+            progress.step_in_epoch + step - progress.step, self._epoch_steps
+        )
         progress.step, progress.epoch = step, progress.epoch + epochs

@@ -32,7 +32,6 @@ from decentsgd.training.job.pace import Pace
 from decentsgd.training.job.progress import Progress, Report, check_goal
 from decentsgd.training.job.stopping import StopVote
 from decentsgd.training.methods import building
-from decentsgd.training.methods.asynchronous import CountedGossip
 from decentsgd.training.options.command_line import Request
 from decentsgd.training.storage import constants, resuming
 from decentsgd.training.storage.checkpoints import Checkpoints
@@ -135,6 +134,8 @@ class Run:
         if stored is not None and stored.continues_exactly(channel.size):
             self.progress = self._everywhere(lambda: snapshots.restore(self, stored))
         self._ledger = Ledger(self.progress, self._health, learner.device)
+        gossip = self.method.asynchronous
+        self._pace = Pace(gossip, self.progress, self.dealer.steps) if gossip else None
         self._counted_bytes = self.method.combiner.bytes_sent
         self._clock = ModelledClock(options, self.method.combiner, channel.group)
         self._announce(parameters)
@@ -182,8 +183,7 @@ class Run:
             return every is not None and progress.step % every == 0
 
         while progress.step < self.last_step:
-            gossip = self.method.asynchronous
-            steps = self._steps_at_own_pace(gossip) if gossip else self._steps_of_the_epoch(vote)
+            steps = self._steps_at_own_pace(self._pace) if self._pace else self._steps_of_the_epoch(vote)
             for stop_asked in steps:
                 ends = progress.step == self.last_step or not (options.steps or progress.step_in_epoch)
                 evaluates, saves = ends or due(options.eval_every), ends or due(options.checkpoint_every)
@@ -226,14 +226,13 @@ class Run:
             self.console.advance(progress, self.last_step, self.method.take_notes())
             yield stop_asked
 
-    def _steps_at_own_pace(self, gossip: CountedGossip) -> Iterator[bool]:
+    def _steps_at_own_pace(self, pace: Pace) -> Iterator[bool]:
         """Step from one meeting of the ranks to the next, and yield True at each.
 
         No vote is needed: a rank that wants to stop goes to meet the others, who come after their next step.
         Each takes at least one step between two meetings, so that it has something to report.
         """
-        progress, count = self.progress, self.dealer.steps
-        pace = Pace(gossip, progress, count)
+        gossip, progress, count = pace.gossip, self.progress, self.dealer.steps
         meeting = pace.next_meeting(self.options, self.last_step)
         while True:
             for deal, batches in self._batches(*divmod(gossip.steps, count), count):

@@ -1,4 +1,4 @@
-"""AsyncGossip as the training loop drives it: ranks step at their own pace, and meet to log, evaluate or save."""
+"""AsyncGossip, with what the training loop needs in order to know when the ranks should meet."""
 
 from __future__ import annotations
 

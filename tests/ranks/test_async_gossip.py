@@ -1,0 +1,246 @@
+"""AsyncGossip and `train --async`. Who meets whom is left to chance, so these test what holds anyway."""
+
+import json
+import math
+import threading
+import time
+
+import networkx as nx
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import async_checks
+import toys
+from async_checks import eventually, models
+from decentsgd import AsyncGossip, InputError, NonFinite, PeerTimeout, init
+from decentsgd.asynchronous.stand_in import StandIn
+from dense import Vector, start
+from launching import ROOT
+from pretend_gpu import pretending
+
+
+def push(gossip, model, rank, steps):
+    """Each step of a rank adds its number plus one."""
+    for _ in range(steps):
+        model.x.data += rank + 1
+        gossip.step()
+        time.sleep(0.001)
+
+
+@pytest.mark.ranks(5)
+def test_starts_and_ends_on_odd_rings(comm):
+    async_checks.check_endings(init(comm).group, 12)
+
+
+@pytest.mark.ranks(2)
+def test_one_step_brings_one_exchange_that_meets_halfway(comm):
+    model = Vector()
+    model.x.data += 4 * comm.rank
+    with AsyncGossip(model, broadcast=False, group=comm) as gossip:
+        if comm.rank == 0:
+            gossip.step()
+        eventually(lambda: gossip.bytes_sent)
+        time.sleep(0.1)  # ranks that take no steps have no reason for another
+        gossip.finish()
+        assert (gossip.steps, gossip.total_steps) == (1 - comm.rank, 1)
+        assert gossip.bytes_sent == model.x.nbytes
+    np.testing.assert_allclose(model.x.detach(), start(1)[0] + 2, atol=1e-14)
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("wire", [None, "bf16", "diff4"])
+def test_the_sum_is_kept_when_ranks_take_different_numbers_of_steps(comm, wire):
+    model, counts = Vector(), [25, 0, 7][: comm.size]
+    mean = start(1)[0] + sum((rank + 1) * count for rank, count in enumerate(counts)) / comm.size
+    with AsyncGossip(model, "ring", wire=wire, group=comm) as gossip:
+        push(gossip, model, comm.rank, counts[comm.rank])
+        eventually(lambda: gossip.bytes_sent or comm.rank or comm.size == 1)
+        distance = gossip.disagreement()
+        own = models(comm, model)
+        np.testing.assert_allclose(own.mean(0), mean, atol=1e-5 if wire == "diff4" else 1e-12)
+        assert distance == pytest.approx(((own - own.mean(0)) ** 2).sum(1).mean(), abs=1e-12)
+        with gossip.averaged():
+            np.testing.assert_allclose(model.x.detach(), own.mean(0), atol=1e-12)
+            assert gossip.disagreement() < 1e-20
+        assert np.array_equal(models(comm, model), own) and gossip.total_steps == sum(counts)
+        gossip.average()
+        push(gossip, model, -1, 5 * (comm.rank == 0))  # which meets no model from before the average
+    np.testing.assert_allclose(model.x.detach(), own.mean(0), atol=1e-5)
+
+
+def impatient(comm, graph):
+    gossip = AsyncGossip(Vector(), graph, group=comm)
+    comm.Barrier()
+    gossip._channel.group.timeout = 2  # not before, since a busy machine may take that long to start up
+    return gossip
+
+
+@pytest.mark.ranks(2)
+def test_steps_go_on_while_a_peer_is_stuck_and_a_timeout_names_it(comm, monkeypatch):
+    stuck, exchange = threading.Event(), StandIn.exchange
+    if comm.rank == 1:
+        monkeypatch.setattr(StandIn, "exchange", lambda *_: stuck.wait())
+    else:
+        monkeypatch.setattr(StandIn, "exchange", lambda self, peer: (stuck.set(), exchange(self, peer)))
+    gossip = impatient(comm, "complete")
+    if comm.rank == 0:
+        eventually(stuck.is_set, gossip.step)
+        for _ in range(50):
+            gossip.step()
+        with pytest.raises(PeerTimeout, match="rank 0 waited in vain for rank 1 in an exchange"):
+            eventually(lambda: False, gossip.step)
+    comm.Barrier()
+    stuck.set()
+
+
+@pytest.mark.ranks(3)
+def test_a_collective_call_outwaits_the_timeout_only_for_a_rank_that_steps(comm):
+    gossip = impatient(comm, nx.path_graph(3))  # rank 0 is no neighbour of the one that steps
+    end = time.monotonic() + 4.2
+    eventually(lambda: comm.rank < 2 or time.monotonic() > end, gossip.step)
+    gossip.finish()
+    if comm.rank < 2:
+        with pytest.raises(PeerTimeout, match=r"for rank 2 to take a step, or to join it in close\(\)"):
+            gossip.close()
+    comm.Barrier()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("wire", [None, "diff4"])
+def test_nan_stays_on_its_rank(comm, wire):
+    model = Vector()
+    gossip = AsyncGossip(model, wire=wire, group=comm)
+    if comm.rank == 1:
+        model.x.data[5] = math.nan
+        with pytest.raises(NonFinite, match="rank 1 had NaN"):
+            eventually(lambda: False, gossip.step)
+    for call in (gossip.state_dict, gossip.average):
+        with pytest.raises(NonFinite, match="rank 1 had NaN"):
+            call()
+    gossip.close()
+    assert np.isfinite(models(comm, model)).all(1).tolist() == [True, False, True]
+
+
+@pytest.mark.ranks(3)
+def test_a_saved_state_has_the_whole_sum_though_ranks_step_on(comm, shared_path):
+    model, path = Vector(), shared_path / f"{comm.rank}.pt"
+    with AsyncGossip(model, group=comm) as gossip:
+        push(gossip, model, comm.rank, 4 + 3 * comm.rank)
+        early = gossip.state_dict()
+        push(gossip, model, comm.rank, 2)
+        torch.save(gossip.state_dict(), path)
+        push(gossip, model, comm.rank, 3 * comm.rank)
+    model, state = Vector(), torch.load(path, weights_only=True)
+    with AsyncGossip(model, "ring", group=comm) as gossip:
+        for wrong, message in [
+            (early if comm.rank else state, "different calls"),
+            (state | {"rank": 0}, "state of rank 0 of 3, not of rank 1"),
+            (state | {"parameters": {"x": torch.zeros(2)}}, "another model's"),
+            (state | {"format_version": 99}, "upgrade decentsgd"),
+            (model.state_dict(), "not a state"),
+        ]:
+            with pytest.raises(InputError, match=message):
+                gossip.load_state_dict(wrong)
+        gossip.load_state_dict(state)
+        assert (gossip.steps, gossip.bytes_sent) == (6 + 3 * comm.rank, state["bytes_sent"])
+        push(gossip, model, comm.rank, 5)
+    np.testing.assert_allclose(models(comm, model).sum(0), start(3).sum(0) + 11 + 2 * 14 + 3 * 17, atol=1e-12)
+
+
+@pytest.mark.ranks(2)
+def test_a_state_of_format_1_loads(comm):
+    """It was saved from Vector(4), after 3 steps of `push` on rank 0 and 5 on rank 1."""
+    model = Vector(4)
+    with AsyncGossip(model, group=comm) as gossip:
+        gossip.load_state_dict(
+            torch.load(ROOT / f"tests/fixtures/async-v1/rank-{comm.rank}.pt", weights_only=True)
+        )
+        assert (gossip.steps, gossip.total_steps) == (3 + 2 * comm.rank, 8)
+        gossip.average()
+    np.testing.assert_allclose(model.x.detach(), start(1, 4)[0] + 6.5, atol=1e-14)
+
+
+@pytest.mark.ranks(2)
+def test_misuse_gets_a_message_on_all_ranks(comm):
+    for options, message in [
+        ({"wire": "int4"}, "wire must be"),
+        ({"seed": comm.rank}, "differ in their seed"),
+        ({"graph": "graph0"}, "8 nodes"),
+        ({"model": Vector(3 + comm.rank)}, "differ in their model"),
+        ({"model": None}, "nn.Module"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            AsyncGossip(**{"model": Vector()} | options, group=comm)
+    model = nn.Linear(1, 1)
+    model.weight.data.fill_(2 * comm.rank)
+    with AsyncGossip(model, broadcast=False, group=comm) as gossip:
+        with pytest.raises(InputError, match=r"rank 0 called finish\(\) while rank 1 called average\(\)"):
+            (gossip.average if comm.rank else gossip.finish)()
+        with pytest.raises(AttributeError):
+            gossip.wire = "bf16"
+        if comm.rank == 0:
+            gossip.step()
+        eventually(lambda: gossip.bytes_sent)
+        model.double()
+        with pytest.raises(InputError, match="close this AsyncGossip"):
+            gossip.step()
+    assert model.weight.item() == 1  # what was owed has reached the cast model
+    with pytest.raises(RuntimeError, match="closed"):
+        gossip.step()
+
+
+@pytest.mark.ranks(2)
+def test_a_model_on_a_gpu_keeps_the_sum(comm):
+    with pretending():
+        model = Vector().to("cuda")
+        with AsyncGossip(model, group=comm) as gossip:
+            push(gossip, model, comm.rank, 5)
+            eventually(lambda: gossip.bytes_sent)
+            push(gossip, model, comm.rank, 1)
+        assert model.x.is_cuda
+        np.testing.assert_allclose(models(comm, model).sum(0), start(2).sum(0) + 18, atol=1e-12)
+
+
+def slowed(enabled):
+    return toys.watching(lambda _, x: (time.sleep(0.25 * enabled), x)[1])
+
+
+@pytest.mark.ranks(3)
+def test_train_lets_fast_ranks_do_a_slow_ones_share_across_epochs(comm, shared_path):
+    with slowed(comm.rank == 1):
+        toys.train(comm, shared_path, "--async", "--graph", "ring", "--epochs", "4", "--log-every", "15")
+    lines = toys.metrics(shared_path)
+    assert [(line["epoch"], line["step"]) for line in lines] == [(1, 10), (2, 20), (3, 30), (4, 40)]
+    assert [json.loads(text)["step"] for text in (shared_path / "steps.jsonl").open()] == [15, 30]
+    taken = torch.load(toys.checkpoints(shared_path)[-1] / "rank-0.pt", weights_only=True)["mixer"]["steps"]
+    assert (lines[-1]["fewest_steps"], lines[-1]["most_steps"]) == (taken[1], max(taken))
+    assert taken[1] < 30 and 120 <= sum(taken) < 150
+    assert lines[-1]["test_acc"] > 60
+    assert json.loads((shared_path / "config.json").read_text())["method"] == "asynchronous gossip"
+
+
+@pytest.mark.ranks(3)
+def test_train_stops_on_a_signal_and_resumes_also_on_fewer_ranks(comm, shared_path, capsys):
+    flags = ["--async", "--wire", "diff8", "--epochs", "500"]
+    with toys.signalling(3, enabled=comm.rank == 2):
+        toys.train(comm, shared_path, *flags, expect=75)
+    assert "not reproducible" in toys.printed(comm, capsys)[0]
+    stopped = toys.manifest(toys.checkpoints(shared_path)[-1])
+    flags[-1] = str(epochs := stopped["epoch"] + 1)
+    comm.Barrier()
+    toys.train(comm, shared_path, *flags, "--resume")
+    last = toys.metrics(shared_path)[-1]
+    assert last["step"] == 10 * epochs <= last["most_steps"]
+    flags[-1] = str(epochs + 1)
+    if pair := init(comm).group.split(0 if comm.rank < 2 else None, comm.rank):
+        toys.train(pair, shared_path, *flags, "--resume")
+        assert toys.metrics(shared_path)[-1]["step"] == 10 * epochs + 15
+
+
+@pytest.mark.ranks(3)
+def test_train_names_the_rank_that_diverged(comm, shared_path, capsys):
+    with toys.watching(lambda count, x: x * math.inf if comm.rank == 1 and count == 1 else x):
+        toys.train(comm, shared_path, "--async", expect=1)
+    assert "training diverged: rank 1 had NaN" in toys.printed(comm, capsys)[1]
