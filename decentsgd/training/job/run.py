@@ -131,8 +131,8 @@ class Run:
         )
         self.shared_resources.callback(self.method.combiner.close)
         self._health = health.Health(learner.module)
-        if stored is not None and stored.continues_exactly(channel.size):
-            self.progress = self._everywhere(lambda: snapshots.restore(self, stored))
+        if stored is not None:
+            self._notes += snapshots.restore(self, stored)
         self._ledger = Ledger(self.progress, self._health, learner.device)
         gossip = self.method.asynchronous
         self._pace = Pace(gossip, self.progress, self.dealer.steps) if gossip else None
@@ -391,7 +391,9 @@ class Run:
         def describe() -> None:
             self.folder.forget_steps_after(self.progress.step)
             if self.progress.step < self.last_step or not self.folder.has_config():
-                self.folder.write_config(config | {"settings": self.method.choice})
+                self.folder.write_config(
+                    config | {"settings": self.method.choice, "changes": self.progress.changes}
+                )
                 if self._rank_logs is not None:
                     self._rank_logs.describe()
 

@@ -1,0 +1,199 @@
+"""Going on from a job's saved states on other ranks, or with other options.
+
+ranks    options    parameters                              the rule's state
+same     same       each rank's own                         kept
+same     other      its own, plus what was in flight        kept where it still holds
+other    any        the exact mean of those                 reset
+
+Ranks are the same only if each is also in the same place of the same site.
+"""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from decentsgd.algorithms import Everyone, GradientTracking, PushSum, identity
+from decentsgd.comm.channel import Channel
+from decentsgd.engine import saving
+from decentsgd.engine.engine import Engine
+from decentsgd.engine.handover import WHAT, Job, State, each_once
+from decentsgd.engine.itinerary import Itinerary
+from decentsgd.engine.settings import Settings
+from decentsgd.engine.slices import Slice
+from decentsgd.errors import InputError
+from decentsgd.formatting import counted, listed
+
+T = TypeVar("T")
+
+#: Rules whose state says nothing about who talks to whom.
+_ON_ANY_SCHEDULE = (PushSum, GradientTracking)
+#: The entries of a slice's state that are not the rule's own.
+_WRAPPERS = {"_drift": "the drift correction", "_outer": "the outer momentum"}
+_RULE = "the rule's state"
+_OPTION_WORDS = {
+    "wire_dtype": "wire",
+    "outer": "outer step",
+    "drift": "drift gain",
+    "lr_factor": "factor on the learning rate",
+    "relaxation": "factor on the weights",
+}
+
+
+class Resumption:
+    """One call of `Gossip.resume`. Its methods are collective, and run inside `engine.current()`."""
+
+    def __init__(self, channel: Channel, settings: Settings, itinerary: Itinerary, engine: Engine) -> None:
+        self._channel, self._settings, self._itinerary, self._engine = channel, settings, itinerary, engine
+
+    def take_up(self, states: State | Iterable[State]) -> str:
+        """Returns what was kept and what was reset. Refused states change nothing."""
+        site, own, totals = self._engine.nodes.place(), None, list[Tensor]()
+
+        def take(state: State, is_own: bool) -> None:
+            nonlocal own, totals
+            saving.require_model(state, self._engine)  # only here, since shards differ in their shapes
+            if is_own:
+                own = state
+            else:
+                totals = self._add_term(state, totals)
+
+        job = each_once(states, self._channel, site, self._checked, take)
+        if all(self._heard(own is not None and own.get("site") == site)):
+            assert own is not None
+            if self._loads(own):
+                return f"resumed exactly after step {job.steps}: all was kept"
+            return self._go_on_with_own(own)
+        return self._start_from_mean(totals if own is None else self._add_term(own, totals), job)
+
+    def _checked(self, state: Any) -> State:
+        state = saving.readable(state)
+        rule, saved = self._settings.rule, state["options"]["algorithm"]
+        if not identity.matches(rule, saved):
+            raise InputError(
+                f"the state was saved with algorithm {saved}, but this Gossip has {identity.describe(rule)}; "
+                "to change the rule, load each rank's model and start a Gossip with broadcast=False"
+            )
+        if (then := _sharding(state.get("site"))) != (now := _sharding(self._engine.nodes.place())):
+            raise InputError(
+                f"the model was saved {then}, but is now {now}; shard it as it was, or let the old job call "
+                "average() and save the whole model"
+            )
+        return state
+
+    def _loads(self, state: State) -> bool:
+        try:
+            self._channel.together(
+                lambda: saving.load(state, self._channel, self._settings, self._itinerary, self._engine), WHAT
+            )
+        except InputError:
+            return False
+        return True
+
+    def _add_term(self, state: State, totals: list[Tensor]) -> list[Tensor]:
+        """Add what this state's slices give to the mean. Push-sum weighs them by their mass."""
+        buffers, totals = self._landed(state), totals or self._zeros(torch.float64)
+        for part in self._saved_slices(state):
+            x = part.of(buffers)
+            alone = _Alone(saving.copied(part.state, x.device), False, self._channel, WHAT)
+            self._settings.rule.exact_average(x, alone)
+            part.of(totals).add_(x)
+        return totals
+
+    def _start_from_mean(self, totals: list[Tensor], job: Job) -> str:
+        """The slices of a site's ranks together cover its model once, so each site counts once."""
+        nodes, count = self._engine.nodes, job.sites or job.size - len(job.dead)
+        totals = totals or self._zeros(torch.float64)
+        for total in totals:
+            (nodes.counterparts or self._channel).sum_(total, WHAT)
+            total.div_(count)
+        self._engine.restart(totals, job.steps, 0, equal=True, what=WHAT)
+        then = counted(count, "site" if job.sites else "rank")
+        now = counted(len(self._channel.members), "rank")
+        if nodes.place():
+            now += f" in {counted(nodes.count, 'site')}"
+        return (
+            f"resumed after step {job.steps} from the exact mean of {then}, now on {now}: the step count "
+            f"was kept; {_RULE} and the count of bytes were reset"
+        )
+
+    def _go_on_with_own(self, state: State) -> str:
+        engine, before = self._engine, self._saved_slices(state)
+        changed = saving.differences(state, self._settings, self._itinerary)
+        engine.restart(self._landed(state), state["steps"], state["bytes_sent"], equal=False, what=WHAT)
+        keys = self._heard({key for part in before for key in part.state})  # a site's rank may carry nothing
+        had, kept = {_WRAPPERS.get(key, _RULE) for each in keys for key in each}, set()
+        if _RULE in had and all(self._heard(_spans(before) == _spans(engine.slices))):
+            if "schedule" not in changed and state["schedule"] is not None:
+                self._itinerary.restore(state["schedule"])  # the very weights that the state was built on
+            if "schedule" not in changed or isinstance(self._settings.rule, _ON_ANY_SCHEDULE):
+                self._keep_rule(before)
+                kept.add(_RULE)
+        # The outer momentum is a way covered in one period, so it does not fit another. The drift
+        # correction is a property of the rank's data.
+        if _WRAPPERS["_drift"] in had and self._settings.drift:
+            self._keep_drift(before)
+            kept.add(_WRAPPERS["_drift"])
+
+        other = listed(_OPTION_WORDS.get(name, name) for name in changed) or "cut of the model"
+        flying = any(self._heard(bool(state["correction"] or state.get("flights"))))
+        landed = " (with what was in flight applied)" * flying
+        own = listed([f"its own parameters{landed}", "its step count", "its count of bytes", *sorted(kept)])
+        return (
+            f"resumed after step {state['steps']} with another {other}: each rank kept {own}; "
+            f"{listed(sorted(had - kept)) or 'nothing'} {'were' if len(had - kept) > 1 else 'was'} reset"
+        )
+
+    def _keep_rule(self, before: list[Slice]) -> None:
+        for old, new in zip(before, self._engine.slices, strict=True):
+            own = {key: value for key, value in old.state.items() if key not in _WRAPPERS}
+            new.state |= saving.copied(own, new.of(self._engine.flat.parameters).device)
+
+    def _keep_drift(self, before: list[Slice]) -> None:
+        corrections = self._zeros()
+        for part in before:
+            part.of(corrections).copy_(part.state["_drift"]["c"])
+        for part in self._engine.slices:
+            part.state["_drift"]["c"].copy_(part.of(corrections))
+
+    def _landed(self, state: State) -> list[Tensor]:
+        """The state's parameters as flat buffers, with what was in flight added. That keeps their sum."""
+        buffers, parts = self._zeros(), self._saved_slices(state)
+        for slot in self._engine.flat.slots:
+            slot.view(buffers).copy_(state["parameters"][slot.name])
+        for part, correction in zip(parts, state["correction"] or (), strict=False):
+            part.of(buffers).add_(correction.cpu())
+        for flight in state.get("flights", ()):
+            parts[flight["slice"]].of(buffers).add_((flight["mixed"] - flight["snapshot"]).cpu())
+        return buffers
+
+    def _saved_slices(self, state: State) -> list[Slice]:
+        """The first release had one for each buffer."""
+        whole = [[buffer, 0, len(x), 0] for buffer, x in enumerate(self._engine.flat.parameters)]
+        cuts = zip(state.get("slices", whole), state["algorithm"], strict=True)
+        return [
+            Slice(index, buffer, start, stop, (), lead, state=saved)
+            for index, ((buffer, start, stop, lead), saved) in enumerate(cuts)
+        ]
+
+    def _heard(self, value: T) -> Iterable[T]:
+        return self._channel.gather(value, WHAT).values()
+
+    def _zeros(self, dtype: torch.dtype | None = None) -> list[Tensor]:
+        return [torch.zeros_like(x, dtype=dtype, device="cpu") for x in self._engine.flat.parameters]
+
+
+class _Alone(Everyone):
+    """Leaves a rank's term of the exact average as the rule has prepared it."""
+
+    def mean_(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+def _sharding(site: dict[str, Any] | None) -> str:
+    return f"in {counted(site['size'], 'shard')}" if site and site["sharded"] else "whole"
+
+
+def _spans(slices: Iterable[Slice]) -> list[tuple[int, int, int]]:
+    return [(part.buffer, part.start, part.stop) for part in slices]
