@@ -247,7 +247,7 @@ class AsyncGossip:
         places = {(slot.buffer, slot.offset): slot for slot in flat.slots if slot.name in tensors}
         for slot in places.values():
             if (tensor := tensors[slot.name]).shape == slot.shape:
-                tensor += slot.view(owed).to(tensor)
+                tensor.add_(slot.view(owed).to(tensor))
 
     def _report_findings(self) -> None:
         if self._channel.is_first and self._stand_in.mixer.findings.at_rounding_floor:

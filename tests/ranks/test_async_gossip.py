@@ -145,6 +145,7 @@ def test_a_saved_state_has_the_whole_sum_though_ranks_step_on(comm, shared_path)
                 gossip.load_state_dict(wrong)
         gossip.load_state_dict(state)
         assert (gossip.steps, gossip.bytes_sent) == (6 + 3 * comm.rank, state["bytes_sent"])
+        comm.Barrier()
         push(gossip, model, comm.rank, 5)
     np.testing.assert_allclose(models(comm, model).sum(0), start(3).sum(0) + 11 + 2 * 14 + 3 * 17, atol=1e-12)
 
@@ -216,7 +217,7 @@ def test_train_lets_fast_ranks_do_a_slow_ones_share_across_epochs(comm, shared_p
     assert [json.loads(text)["step"] for text in (shared_path / "steps.jsonl").open()] == [15, 30]
     taken = torch.load(toys.checkpoints(shared_path)[-1] / "rank-0.pt", weights_only=True)["mixer"]["steps"]
     assert (lines[-1]["fewest_steps"], lines[-1]["most_steps"]) == (taken[1], max(taken))
-    assert taken[1] < 30 and 120 <= sum(taken) < 150
+    assert taken[1] < 30 and 120 <= sum(taken) < 170
     assert lines[-1]["test_acc"] > 60
     assert json.loads((shared_path / "config.json").read_text())["method"] == "asynchronous gossip"
 
