@@ -20,6 +20,7 @@ BENCHMARKS = {
     "race": "--ranks 2 --rate 1gbit --steps 50 --goal 60",
     "diloco_check": "",
     "stragglers": "--ranks 2 --steps 8 --compute-ms 2",
+    "asynchronous": "--seconds 0.5",
     "memory": "--width 400",
     "scaling": "--ranks 4 --mb 0.2",
     "gpu": "--steps 2",
@@ -34,7 +35,7 @@ def main() -> None:
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no benchmark {', '.join(sorted(unknown))}; choose from {', '.join(BENCHMARKS)}")
     names = options.names or list(BENCHMARKS)
-    if set(names) - {"mixing", "gpu"} and (reason := unavailable()):
+    if set(names) - {"mixing", "asynchronous", "gpu"} and (reason := unavailable()):
         sys.exit(f"error: {reason}")
     failed = []
     for name in names:

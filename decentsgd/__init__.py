@@ -7,10 +7,12 @@ from decentsgd.errors import Disconnected, InputError, NonFinite, PeerTimeout
 from decentsgd.world import World, init, simulate
 
 if TYPE_CHECKING:
+    from decentsgd.asynchronous.gossip import AsyncGossip
     from decentsgd.gossip import Gossip
 
 __version__ = "0.1.0"
 __all__ = [
+    "AsyncGossip",
     "Disconnected",
     "Gossip",
     "InputError",
@@ -26,6 +28,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "Gossip":
         return import_module("decentsgd.gossip").Gossip
+    if name == "AsyncGossip":
+        return import_module("decentsgd.asynchronous.gossip").AsyncGossip
     if name in ("algorithms", "graph_manager", "models", "optim", "pipeline", "profiling", "training"):
         return import_module(f"decentsgd.{name}")
     raise AttributeError(f"module 'decentsgd' has no attribute {name!r}")

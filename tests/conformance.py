@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.functional import mse_loss
 
+import async_checks
 import decentsgd
 import dense
 from decentsgd import Gossip, InputError, NonFinite
@@ -147,6 +148,14 @@ def sites_of_different_sizes_hold_one_model_each(group):
             model.x.data += group.rank
             gossip.step()
         np.testing.assert_allclose(model.x.detach(), dense.start(1, 20_000)[0] + 1, atol=1e-12)
+
+
+@check
+def asynchronous_ranks_pair_up_and_leave(group):
+    if not group.in_one_process:
+        async_checks.check_idle_ranks_keep_up(group)
+        async_checks.check_endings(group, 6)
+        async_checks.check_a_rank_may_leave_without_closing(group)
 
 
 @check

@@ -153,6 +153,13 @@ class Group(ABC):
         """Something that can use this group beside the rank itself."""
         return Worker()
 
+    def listen(self, memory: bytearray, tag: int, cancelled: Callable[[], bool]) -> bool:
+        """Receive from whichever rank sends next, however long that takes. Not `in_one_process`.
+
+        A group that polls returns False once `cancelled()`.
+        """
+        raise NotImplementedError
+
     def vote(self, flag: bool) -> Vote:
         """Start asking whether any rank says True. Its `result` must be read."""
         return _PostalVote(self, flag)

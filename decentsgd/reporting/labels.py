@@ -24,7 +24,7 @@ def names(runs: Sequence[Run]) -> list[str]:
 def setups(runs: Sequence[Run], hidden: Collection[str] = ()) -> list[str]:
     """Each run's method, followed by the other options that set it apart from most runs."""
     options = [_flat(run.options) for run in runs]
-    unshown = (*_METHOD, *_WITHOUT_EFFECT_ON_RESULTS, *hidden)
+    unshown = (*_METHOD, "asynchronous", *_WITHOUT_EFFECT_ON_RESULTS, *hidden)
     keys = dict.fromkeys(key for each in options for key in each if key not in unshown)
     columns = [_apart(key, [each.get(key) for each in options]) for key in keys]
     return [

@@ -13,7 +13,7 @@ LAYERS = [
     {"train", "evaluate", "plan", "profile", "report", "__main__"},
     {"reporting", "planning"},
     {"training"},
-    {"gossip", "pipeline", "profiling"},
+    {"gossip", "asynchronous", "pipeline", "profiling"},
     {"engine"},
     {"algorithms", "world"},
     {"exchange", "data"},

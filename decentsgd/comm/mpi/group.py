@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from decentsgd.comm.group import TIMEOUT_S, Group, Message, Transfer
@@ -140,6 +140,16 @@ class MpiGroup(Group):
 
     def confirm(self, complete: bool, what: str, timeout: float | None = None) -> bool:
         return self._membership.confirm(complete, what, timeout or self.timeout)
+
+    def listen(self, memory: bytearray, tag: int, cancelled: Callable[[], bool]) -> bool:
+        request, start = self.comm.Irecv(memory, self.MPI.ANY_SOURCE, tag), time.monotonic()
+        while not (request.Test() or request.Test()):  # the first call may only fetch the message
+            if cancelled():
+                request.Cancel()
+                self.waiter.abandoned.append((request, memory))
+                return False
+            time.sleep(min(max((time.monotonic() - start) / 8, 2e-4), 2e-2))
+        return True
 
     def vote(self, flag: bool) -> MpiVote:
         return self._membership.vote(flag, self.timeout)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
@@ -96,6 +96,13 @@ class TorchGroup(Group):
                 if time.monotonic() > deadline - 0.01:
                     raise PeerTimeout(protocol.timeout_message(me, timeout, peer, what)) from None
                 raise PeerTimeout(protocol.exit_message(me, peer, what)) from cause
+
+    def listen(self, memory: bytearray, tag: int, cancelled: Callable[[], bool]) -> bool:
+        """It cannot wait in instalments: a wait that times out closes the whole connection."""
+        tensor, first_tag = torch.frombuffer(memory, dtype=torch.uint8), self._context % _CONTEXTS * TAGS
+        work = self._connection.gloo.recv_anysource([tensor], first_tag + tag)
+        work.wait(timedelta(seconds=_LONGEST_WAIT_S))
+        return not cancelled()
 
     def split(self, colour: int | None, key: int) -> TorchGroup | None:
         heard = self.gather_live(((colour, key), self._connection.next_context), "at start-up").values()

@@ -114,6 +114,8 @@ def summary(run: Run) -> str:
     )
     if goal := run.options.until:
         text += f"\n{goal} was {'' if goal.met_by(line) else 'not '}reached"
+    if "most_steps" in line:
+        text += f"\nthe ranks took {line['fewest_steps']:,} to {line['most_steps']:,} steps each"
     if run.channel.group.in_one_process:  # ranks that take turns wait for each other's compute
         return text
     share, crowding = line["comm_s"] / ((line["comm_s"] + line["compute_s"]) or 1), _crowding(run.channel)
@@ -141,6 +143,8 @@ def advice(options: Options, supported: Collection[str]) -> str:
     """The options that would cut this run's waiting, among those that its rule supports."""
     if not options.gossips:
         return "Gossip waits less: try --algorithm mix --traffic 0.01 --overlap."
+    if options.asynchronous:
+        return "Under --async the ranks wait only to log, evaluate and save; try doing those less often."
     if options.traffic:
         return f"To wait less, try a smaller --traffic{'' if options.overlap else ' or --overlap'}."
     can_overlap = "overlap" in supported and options.schedule not in ("fixed", "matcha")  # they may diverge

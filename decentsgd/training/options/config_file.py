@@ -110,6 +110,7 @@ def _flat(table: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for written, value in table.items():
         name = written.lstrip("-").replace("-", "_")
+        name = "asynchronous" if name == "async" else name
         if name not in _FIELDS:
             close = difflib.get_close_matches(name.lower(), [*_FIELDS, "sweep", "case", "report"])
             hint = f"did you mean {close[0]}?" if close else "the keys are the flags that --help lists"

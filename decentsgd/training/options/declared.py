@@ -14,7 +14,7 @@ from decentsgd.errors import InputError
 from decentsgd.exchange.wires import WIRES
 from decentsgd.graph_manager import SCHEDULES
 from decentsgd.training.methods import BASELINES
-from decentsgd.training.options import values
+from decentsgd.training.options import asynchronous, values
 from decentsgd.training.options.goals import Goal
 from decentsgd.training.tasks import TASKS
 
@@ -170,6 +170,11 @@ class Options:
         "global average every {} steps",
     )
     overlap: bool = _switch("exchange in the background, during compute", THRIFT, "overlapped")
+    asynchronous: bool = _switch(
+        "let each rank step at its own pace, and average with whichever neighbour is free; --steps and "
+        "--epochs then count the mean over the ranks",
+        GOSSIP,
+    )
     delay: int | None = _flag(
         None,
         "STEPS",
@@ -390,12 +395,14 @@ class Options:
             (whole and self.algorithm != "ddp", "backend", "without --stages or --algorithm ddp"),
             (whole and not self.gossips and self.algorithm != "ddp", "plan", f"{algorithm} and no --stages"),
         ]
-        return {name: reason for applies, names, reason in cases if applies for name in names.split()}
+        unused = {name: reason for applies, names, reason in cases if applies for name in names.split()}
+        return unused | asynchronous.unused(self, having(GOSSIP))
 
     def _check_combinations(self) -> None:
         staged = self.stages > 1
         if self.resume and self.out is None:
             raise InputError("--resume needs --out, the folder of the run to continue")
+        asynchronous.check(self)
         if staged and self.convex:
             raise InputError(f"--task {self.task} has one vector for a model, which --stages cannot cut")
         if staged and self.models_time:
@@ -455,4 +462,4 @@ def having(trait: Trait) -> list[str]:
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--async" if name == "asynchronous" else "--" + name.replace("_", "-")  # a keyword names no field
