@@ -12,7 +12,7 @@ from launching import ROOT
 LAYERS = [
     {"train", "evaluate", "plan", "profile", "report", "__main__"},
     {"reporting", "planning"},
-    {"training"},
+    {"training", "integrations"},
     {"gossip", "asynchronous", "pipeline", "profiling"},
     {"engine"},
     {"algorithms", "world"},

@@ -111,7 +111,7 @@ def connect(channel: Agreement, backend: str, urgent: bool = False) -> dist.Proc
     """A gloo or NCCL group. The kernels of an `urgent` one go before the compute's. Collective."""
     one_host = len(set(channel.gather(host_identity(), _STARTING).values())) == 1
     rank, size, timeout = channel.rank, channel.size, timedelta(seconds=channel.timeout)
-    store = _open_store(channel, backend, one_host)
+    store = open_store(channel, backend, one_host)
     inner: Any
     if backend == "nccl":
         options: Any = dist.ProcessGroupNCCL.Options()
@@ -129,10 +129,14 @@ def connect(channel: Agreement, backend: str, urgent: bool = False) -> dist.Proc
     return group
 
 
-def _open_store(channel: Agreement, backend: str, one_host: bool) -> dist.Store:
-    """Serve a store on a free port of the first rank, and connect the others to it."""
+def open_store(channel: Agreement, backend: str, one_host: bool) -> dist.Store:
+    """Serve a store on a free port of the first rank, and connect the others to it.
+
+    torch's own rendezvous at that port shares this server.
+    """
     settings: dict[str, Any] = {"timeout": timedelta(seconds=channel.timeout), "wait_for_workers": False}
     settings["use_libuv"] = False  # in torch 2.6 the libuv server cannot take over a socket
+    settings["multi_tenant"] = True
     servers = []
 
     def serve() -> tuple[str, int]:
