@@ -107,12 +107,14 @@ def run(
     ranks: int,
     rate: str | None = None,
     burst: str = BURST,
+    network: Hosts | None = None,
     one_host: bool = False,
     device: str = "cpu",
     env: dict[str, str] | None = None,
 ) -> list[Row]:
     """Launch this script, each rank on a host of its own unless `one_host`, and return what `measure` yields.
 
+    A `network` takes the place of `rate` and `burst`, and its hosts share the ranks evenly.
     On the ranks it runs `measure` and exits.
     """
     if options.folder:
@@ -131,8 +133,11 @@ def run(
                 variables["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
                 done = run_job(command, options.timeout, capture=False, env=variables)
             else:
-                with Hosts(ranks, rate, burst) as hosts:
-                    done = hosts.run(arguments, options.timeout, capture=False, env=variables)
+                with network or Hosts(ranks, rate, burst) as hosts:
+                    each = ranks // hosts.count
+                    done = hosts.run(
+                        arguments, options.timeout, ranks_per_host=each, capture=False, env=variables
+                    )
         except subprocess.TimeoutExpired:
             sys.exit(f"error: the launch did not end in {options.timeout:g} s; raise --timeout")
         if done.returncode:
