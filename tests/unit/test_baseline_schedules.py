@@ -11,7 +11,8 @@ import torch
 from scipy import io, sparse
 
 from decentsgd import InputError
-from decentsgd.graph_manager import SCHEDULES, build_schedule, flaws, load_graph, restore_schedule
+from decentsgd.graph_manager import build_schedule, flaws, load_graph, restore_schedule
+from decentsgd.graph_manager.schedules.catalog import CATALOG, DIRECTED
 
 W = np.array([[2, 1, 1], [0, 3, 1], [2, 0, 2]]) / 4
 THREE = nx.complete_graph(3)
@@ -84,7 +85,7 @@ def test_only_directed_keeps_directions_and_needs_a_way_back():
     assert build_schedule([path, path.reverse()], "directed").rounds_at(1)[0].sends(2) == (1,)
 
 
-@pytest.mark.parametrize("name", [*SCHEDULES, W], ids=str)
+@pytest.mark.parametrize("name", [*CATALOG, DIRECTED, W], ids=str)
 def test_budget_0_is_silent_and_no_flaw(name):
     schedule = restored(build_schedule([THREE, THREE], name, budget=0))
     assert not any(map(schedule.rounds_at, range(50))) and flaws(schedule) == []

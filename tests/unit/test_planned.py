@@ -88,7 +88,7 @@ def test_information_crosses_the_graph_at_any_budget(graph, budget):
 
 
 def test_a_period_too_short_to_connect_the_graph_is_lengthened(monkeypatch):
-    monkeypatch.setattr(planned._Planner, "shortest_period", lambda self: 1)
+    monkeypatch.setattr(planned.Planner, "shortest_period", lambda self: 1)
     schedule = build_schedule(nx.star_graph(10), "planned", budget=0.1)
     assert {edge for t in range(100) for [edge] in schedule.matchings_at(t)} == set(nx.star_graph(10).edges)
 

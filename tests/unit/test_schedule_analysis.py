@@ -8,7 +8,6 @@ import pytest
 
 from decentsgd.errors import InputError
 from decentsgd.graph_manager import (
-    SCHEDULES,
     Round,
     Schedule,
     build_schedule,
@@ -18,7 +17,9 @@ from decentsgd.graph_manager import (
     load_graph,
     relabelled,
 )
+from decentsgd.graph_manager.schedules.catalog import CATALOG, DIRECTED
 
+SCHEDULES = (*CATALOG, DIRECTED)  # those that need no link figures
 RING = Round((rank, (rank + 1) % 4, 0.5) for rank in range(4))
 PAIRS = Round.from_matchings([[(0, 1), (2, 3)]], 0.5)
 GATHER = Round((rank, 0, 0.25) for rank in (1, 2, 3))

@@ -20,7 +20,9 @@ from decentsgd.graph_manager import (
     relabelled,
     restore_schedule,
 )
-from decentsgd.graph_manager.schedules.catalog import SCHEDULES
+from decentsgd.graph_manager.schedules.catalog import CATALOG, DIRECTED
+
+SCHEDULES = (*CATALOG, DIRECTED)  # those that need no link figures
 
 
 def used_edges(schedule, steps):

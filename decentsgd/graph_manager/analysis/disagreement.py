@@ -55,7 +55,7 @@ def _of_first_steps(schedule: Schedule) -> float:
 
 def _of_cycle(rounds: Sequence[Round], schedule: Solved) -> float:
     size, rate = schedule.size, schedule.rate
-    if not rounds:
+    if not rounds or not rate:
         return float("inf")
     kind = Mixer if not isinstance(schedule, Matrices) or keeps_mean(schedule) else CentringMixer
     mixers = [

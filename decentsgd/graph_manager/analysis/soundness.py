@@ -13,6 +13,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from decentsgd.errors import InputError
 from decentsgd.graph_manager.analysis.sampling import WINDOW, as_array, asked, window
 from decentsgd.graph_manager.schedules.base import Schedule, Solved
+from decentsgd.graph_manager.schedules.link_aware import MOST_ROUNDS, LinkAware
 from decentsgd.graph_manager.schedules.rounds import TOLERANCE, Round
 
 #: A schedule that needs this many steps to connect the ranks is as good as silent.
@@ -44,7 +45,16 @@ def flaws(schedule: Schedule, *, keep_mean: bool = True) -> list[str]:
         return []
     reach = _follow(schedule)
     found = _mean_flaw(schedule, reach) if keep_mean else None, _reach_flaw(schedule, reach)
-    return [flaw for flaw in found if flaw]
+    return [flaw for flaw in (*found, _pace_flaw(schedule)) if flaw]
+
+
+def _pace_flaw(schedule: Schedule) -> str | None:
+    if not isinstance(schedule, LinkAware) or schedule.rate < MOST_ROUNDS:
+        return None
+    return (
+        f"the schedule spends only {schedule.seconds_per_step:.3g} s a step, since that pays for the limit of "
+        f"{MOST_ROUNDS} rounds; far fewer seconds will mix these links as well"
+    )
 
 
 def _reach_flaw(schedule: Schedule, reach: Reach) -> str | None:
@@ -58,6 +68,8 @@ def _reach_flaw(schedule: Schedule, reach: Reach) -> str | None:
     if reach.steps < HORIZON or reach.first_talk is None:
         return None
     cure = f"raise the budget of {schedule.budget:g}" if schedule.budget < 1 else "let them talk more often"
+    if isinstance(schedule, LinkAware) and schedule.seconds:
+        cure = f"give it more than {schedule.seconds_per_step:.3g} seconds a step"
     return (
         f"the schedule is practically silent: the ranks first talk at about step {reach.first_talk + 1:,}, "
         f"and are all connected only after {reach.steps:,} steps; {cure}"

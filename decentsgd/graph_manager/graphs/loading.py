@@ -19,6 +19,7 @@ from decentsgd.graph_manager.graphs.files.directions import with_directions
 from decentsgd.graph_manager.graphs.files.formats import read_graph
 from decentsgd.graph_manager.graphs.labels import NUMBER, in_rank_order
 from decentsgd.graph_manager.graphs.limits import MAX_EDGES, check_edges, check_list, check_nodes
+from decentsgd.graph_manager.graphs.links import carry_figures
 from decentsgd.graph_manager.graphs.matchings import SPLIT, check_split, has_own_split, is_complete
 from decentsgd.graph_manager.progress import working
 
@@ -41,6 +42,7 @@ def load_graph(source: Source, size: int | None = None, *, seed: int = 0, direct
     ``source`` is a name in `GRAPHS`, the path of a graph file, or a networkx graph, whose nodes become
     ranks in sorted order. ``size`` may be left out where the source has one. ``seed`` picks a random graph.
     With ``directed``, a source whose edges have a direction gives a strongly connected DiGraph.
+    Edges keep their ``bandwidth_mbit`` and ``latency_ms``, and a node's own name becomes its ``label``.
     """
     return load_graphs([source], size, seed=seed, directed=directed)[0]
 
@@ -222,12 +224,19 @@ def _on_ranks(graph: nx.Graph, name: str, size: int | None, directed: bool) -> n
             f"run it on {len(nodes)} ranks, or use a graph that comes in any size, such as ring"
         )
     rank = {node: index for index, node in enumerate(nodes)}
+    loaded = _renumbered(graph, name, rank, directed)
+    if not nx.is_frozen(loaded):  # a view has all that its source has
+        carry_figures(graph, rank, loaded)
+    return loaded
+
+
+def _renumbered(graph: nx.Graph, name: str, rank: dict[Any, int], directed: bool) -> nx.Graph:
     if directed and graph.is_directed():
         arcs = sorted({(rank[u], rank[v]) for u, v in graph.edges()})
-        return unpack_graph({"name": name, "edges": arcs, "directed": True}, len(nodes))
+        return unpack_graph({"name": name, "edges": arcs, "directed": True}, len(rank))
     if graph.is_directed() or graph.is_multigraph():
         if graph.is_directed() and not all(graph.has_edge(v, u) for u, v in graph.edges()):
-            warnings.warn(f"{name} has one-way edges; gossip uses every edge both ways", stacklevel=5)
+            warnings.warn(f"{name} has one-way edges; gossip uses every edge both ways", stacklevel=6)
         graph = nx.Graph(graph.to_undirected(as_view=True))
     if split := has_own_split(graph):
         check_split(graph, name)
@@ -236,14 +245,14 @@ def _on_ranks(graph: nx.Graph, name: str, size: int | None, directed: bool) -> n
             view = graph.copy(as_view=True)  # a copy can take a gigabyte
             view.graph = {"name": name}
             return view
-        return unpack_graph({"name": name, "edges": None}, len(nodes))
+        return unpack_graph({"name": name, "edges": None}, len(rank))
     order = in_rank_order({colour for _, _, colour in graph.edges(data=SPLIT)}) if split else []
     index = {colour: index for index, colour in enumerate(order)}
     edges = [
         [*sorted((rank[u], rank[v])), *([index[colour]] if split else [])]
         for u, v, colour in graph.edges(data=SPLIT)
     ]
-    return unpack_graph({"name": name, "edges": sorted(edges)}, len(nodes))
+    return unpack_graph({"name": name, "edges": sorted(edges)}, len(rank))
 
 
 def _gaps(nodes: list[Any]) -> str:

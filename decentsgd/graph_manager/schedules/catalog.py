@@ -17,6 +17,13 @@ from decentsgd.graph_manager.schedules.cycle import Cycle
 from decentsgd.graph_manager.schedules.fixed import Fixed, build_fixed
 from decentsgd.graph_manager.schedules.given import is_matrix, load_matrices
 from decentsgd.graph_manager.schedules.islands import Islands, build_islands
+from decentsgd.graph_manager.schedules.link_aware import (
+    LINK_AWARE,
+    LinkAware,
+    Message,
+    build_link_aware,
+    positive,
+)
 from decentsgd.graph_manager.schedules.matcha import Matcha, build_matcha
 from decentsgd.graph_manager.schedules.matrices import Matrices, build_directed, build_given
 from decentsgd.graph_manager.schedules.metropolis import build_metropolis, build_spanning_tree
@@ -46,11 +53,17 @@ CATALOG = {
 }
 #: The one schedule that keeps the direction of edges. It takes a list of graphs whole.
 DIRECTED = "directed"
-SCHEDULES = (*CATALOG, DIRECTED)
+SCHEDULES = (*CATALOG, DIRECTED, LINK_AWARE)
 
 
 def build_schedule(
-    graph: nx.Graph | Sequence[nx.Graph], name: Any = None, *, budget: float = 1.0, seed: int = 0
+    graph: nx.Graph | Sequence[nx.Graph],
+    name: Any = None,
+    *,
+    budget: float = 1.0,
+    seed: int = 0,
+    seconds: float | None = None,
+    message_bytes: float | None = None,
 ) -> Schedule:
     """Solves the schedule ``name`` for a graph, or for a list of graphs that take turns step by step.
 
@@ -58,8 +71,30 @@ def build_schedule(
     planned on any other. A mixing matrix, a list of them or their file may stand in for the name.
     ``budget``, from 0 to 1, is the share of the schedule's full traffic. Linear algebra differs in the last
     bit between hosts, so solve on one rank and give the others its `Schedule.state_dict`.
+
+    The link-aware schedule spends ``seconds`` a step on average, on messages of ``message_bytes``. It takes
+    one graph, whose edges have ``bandwidth_mbit`` and ``latency_ms``.
     """
-    return solve(load_graphs(graph, directed=is_directed(name)), name, budget, seed)
+    graphs = load_graphs(graph, directed=is_directed(name))
+    if is_link_aware(name) or (name is None and seconds is not None):
+        seconds = positive(seconds, "a number of seconds a step", "seconds=0.05")
+        message = Message(positive(message_bytes, "a message size", "message_bytes=10**7"))
+        budget, seed = checked_budget(budget), whole_number(seed, "the seed")
+        return build_link_aware(graphs, message, seed).paced(seconds, budget)
+    if (seconds, message_bytes) != (None, None):
+        raise InputError(f"seconds and message_bytes are for the {LINK_AWARE} schedule; leave them out")
+    return solve(graphs, name, budget, seed)
+
+
+def rebuilt(old: Schedule, graphs: list[nx.Graph]) -> Solved:
+    """A built-in schedule of the same kind and pace, for other graphs."""
+    if isinstance(old, LinkAware):
+        return build_link_aware(load_graphs(graphs), old.message, old.seed).paced(old.seconds, old.budget)
+    return solve(load_graphs(graphs), old.name, old.budget, old.seed)
+
+
+def is_link_aware(schedule: Any) -> bool:
+    return isinstance(schedule, str) and schedule == LINK_AWARE
 
 
 def is_directed(schedule: Any) -> bool:
@@ -73,8 +108,8 @@ def is_name(schedule: Any) -> bool:
 
 
 def solve(graphs: list[nx.Graph], name: Any, budget: float, seed: int) -> Solved:
-    """`build_schedule` for graphs that are loaded already."""
-    budget, seed = _checked_budget(budget), whole_number(seed, "the seed")
+    """`build_schedule` for graphs that are loaded already, and any schedule but link-aware."""
+    budget, seed = checked_budget(budget), whole_number(seed, "the seed")
     if not is_name(name):
         if not is_matrix(name):
             raise InputError(
@@ -122,7 +157,7 @@ def _build(name: str, graph: nx.Graph, budget: float, seed: int) -> Solved:
     )
 
 
-def _checked_budget(budget: Any) -> float:
+def checked_budget(budget: Any) -> float:
     if not isinstance(budget, Real) or not 0 <= float(budget) <= 1:
         raise InputError(f"the budget is a fraction of at least 0 and at most 1, such as 0.5, not {budget!r}")
     return abs(float(budget))
@@ -133,5 +168,5 @@ def _restore(state: dict[str, Any]) -> Solved:
     for whole in Rotation, Islands:
         if state["kind"] == whole.kind:
             return whole(state, [_restore(part) for part in state["parts"]])
-    replays = {entry.replay.kind: entry.replay for entry in CATALOG.values()} | {Matrices.kind: Matrices}
-    return replays[state["kind"]](state)
+    replays = *(entry.replay for entry in CATALOG.values()), Matrices, LinkAware
+    return {replay.kind: replay for replay in replays}[state["kind"]](state)

@@ -45,7 +45,7 @@ class Cycle(Solved):
 
     def first_uses(self, start: int = 0) -> Iterator[tuple[int, Round]]:
         first = start * self._count // self._steps
-        for turn in range(first, first + len(self.rounds)):
+        for turn in range(first, first + len(self.rounds)) if self.rate else ():
             yield ceil((turn + 1) / self.rate) - 1, self.rounds[turn % len(self.rounds)]
 
     @cached_property

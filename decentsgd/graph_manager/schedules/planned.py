@@ -55,7 +55,7 @@ def build_planned(graph: nx.Graph, budget: float, seed: int) -> Cycle:
         return Cycle(cycle_state("planned", graph, budget, seed, [], Fraction(0)))
     split = decompose(graph)
     allowed = as_fraction(budget) * len(split)
-    planner = _Planner(HeavyMatchings(split, len(graph)))
+    planner = Planner(HeavyMatchings(split, len(graph)))
     least = max(ceil(allowed), planner.shortest_period())
     widest = min(len(graph) // 2, 2 * len(nx.maximal_matching(graph)))  # no matching has more pairs
     while True:
@@ -74,7 +74,7 @@ def build_planned(graph: nx.Graph, budget: float, seed: int) -> Cycle:
         least *= 2  # disagreement across an unused cut grows without bound, so a longer plan will cross it
 
 
-class _Planner:
+class Planner:
     """``noise[k]`` is the noise that arrives between matching k - 1 of the period and matching k."""
 
     def __init__(self, matchings: HeavyMatchings) -> None:
@@ -114,16 +114,28 @@ class _Planner:
 
     def _refined(self, plan: list[Choice], noise: list[float], sweeps: int) -> tuple[float, list[Choice]]:
         """The steady disagreement and the plan, after those of the sweeps that improve it."""
-        value, covariance = steady_state([choice.mixer(self.size) for choice in plan], noise, self.size)
+        value, covariance = self._judged(plan, noise)
         for _ in range(sweeps):
             better = self._sweep(plan, noise, covariance)
             if not self._connects(better):
                 break
-            reached, covariance = steady_state([each.mixer(self.size) for each in better], noise, self.size)
+            reached, covariance = self._judged(better, noise)
             if not reached < value:
                 break
             plan, value = better, reached
         return value, plan
+
+    def _judged(self, plan: list[Choice], noise: list[float]) -> tuple[float, np.ndarray]:
+        """What is to be made small, and the covariance at the end of a period. A sweep may follow."""
+        return steady_state([choice.mixer(self.size) for choice in plan], noise, self.size)
+
+    def _offers(self, gains: np.ndarray) -> list[np.ndarray]:
+        """The edges of the matchings that are worth a try."""
+        return [self._matchings.choose(gains)]
+
+    def _charge(self, choice: Choice) -> float:
+        """What a matching costs, in the units of its gain. Here all cost the same."""
+        return 0.0
 
     def _sweep(self, plan: list[Choice], noise: list[float], covariance: np.ndarray) -> list[Choice]:
         # Leaving C behind after a matching adds trace(P C) to all later steps together. The matchings are
@@ -152,9 +164,10 @@ class _Planner:
         slope = across(product, self.u, self.v)
         curvature = across(covariance, self.u, self.v) * across(price, self.u, self.v)
         weights = np.clip(slope / np.maximum(curvature, 1e-12), LEAST_WEIGHT, MOST_WEIGHT)
-        edges = self._matchings.choose(weights * (2 * slope - weights * curvature))
-        rivals = choice, Choice(self.u[edges], self.v[edges], weights[edges])
-        return max((_tuned(rival, covariance, price, product) for rival in rivals), key=itemgetter(0))[1]
+        offers = self._offers(weights * (2 * slope - weights * curvature))
+        rivals = choice, *(Choice(self.u[edges], self.v[edges], weights[edges]) for edges in offers)
+        tuned = (_tuned(rival, covariance, price, product) for rival in rivals)
+        return max(tuned, key=lambda each: each[0] - self._charge(each[1]))[1]
 
 
 def _tuned(

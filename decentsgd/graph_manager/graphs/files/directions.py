@@ -21,5 +21,5 @@ def with_directions(graph: nx.Graph) -> nx.Graph:
     if _LISTED not in graph.graph:
         return graph
     directed = nx.empty_graph(graph.nodes, nx.DiGraph)
-    directed.add_edges_from(graph.graph[_LISTED])
+    directed.add_edges_from((u, v, graph[u][v]) for u, v in graph.graph[_LISTED])
     return directed

@@ -14,6 +14,7 @@ from decentsgd.graph_manager.graphs.files.directions import listed
 from decentsgd.graph_manager.graphs.files.rows import Row, has_numbers, refuse
 from decentsgd.graph_manager.graphs.labels import NUMBER
 from decentsgd.graph_manager.graphs.limits import check_nodes
+from decentsgd.graph_manager.graphs.links import FIGURES, add_link
 from decentsgd.graph_manager.graphs.matchings import SPLIT
 
 MAX_COLUMNS = 100
@@ -59,7 +60,7 @@ def parse_edge_list(rows: list[Row], name: str) -> nx.Graph:
         u, v = row.cells[:2]
         if split and graph.has_edge(u, v) and graph[u][v][SPLIT] != row.matching:
             refuse(name, row, "this edge is in an earlier matching too; keep it in one")
-        graph.add_edge(u, v, **({SPLIT: row.matching} if split else {}))
+        add_link(graph, u, v, {**row.figures, SPLIT: row.matching} if split else row.figures)
         arcs += [(u, v), (v, u)] if TWO_WAY.match(row.text) else [(u, v)]
     return listed(arcs, graph)
 
@@ -100,7 +101,14 @@ def _picked(row: Row, columns: list[int], names: list[str]) -> Row:
         return row._replace(cells=[])
     cells = row.cells + [""] * len(names)
     matching = cells[names.index(SPLIT)] if SPLIT in names else row.matching
-    return row._replace(cells=[cells[column] for column in columns], matching=matching)
+    figures = {
+        figure: cell
+        for figure in FIGURES
+        for name, cell in zip(names, cells, strict=False)
+        if name == figure.replace("_", "") and cell != ""
+    }
+    ends = [cells[column] for column in columns]
+    return row._replace(cells=ends, matching=matching, figures=figures or row.figures)
 
 
 def _without_titles(rows: list[Row], name: str) -> list[Row]:

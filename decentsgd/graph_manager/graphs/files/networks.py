@@ -15,6 +15,7 @@ from networkx.readwrite.graph6 import data_to_n
 from decentsgd.graph_manager.graphs.files.directions import listed
 from decentsgd.graph_manager.graphs.files.matrices import from_array
 from decentsgd.graph_manager.graphs.limits import check_edges, check_nodes
+from decentsgd.graph_manager.graphs.links import add_link
 
 GML_START = r"(?m)^[ \t]*graph\s*\["
 
@@ -114,7 +115,7 @@ def read_json(text: str) -> nx.Graph:
         for end in ends:
             if end not in graph:
                 raise ValueError(f"an edge ends at {end!r}, which is not among the nodes")
-        graph.add_edges_from([(*ends, edge)])
+        add_link(graph, *ends, {key: value for key, value in edge.items() if key not in ("source", "target")})
     return graph
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import csv
 import re
-from collections.abc import Iterator
-from typing import NamedTuple, NoReturn
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 from decentsgd.errors import InputError
 from decentsgd.graph_manager.graphs.labels import NUMBER
+from decentsgd.graph_manager.graphs.links import FIGURES
 from decentsgd.graph_manager.graphs.matchings import SPLIT
 
 Label = int | str
@@ -26,6 +27,8 @@ class Row(NamedTuple):
     text: str
     cells: list[Label]
     matching: Label | None
+    #: The link's speed and latency, as far as the row gives them.
+    figures: Mapping[str, Any]
 
 
 def read_rows(text: str) -> list[Row]:
@@ -45,19 +48,21 @@ def _rows(text: str) -> Iterator[Row]:
         if RULE.fullmatch(line):
             matching, filled = matching + filled, False
         elif cells := _cells(line):
-            own = _matching_in(data)
-            filled = True
-            yield Row(number, whole.strip(), cells, matching if own is None else own)
+            own, filled = _attributes(data), True
+            figures = {name: own[name] for name in FIGURES if name in own}
+            yield Row(
+                number, whole.strip(), cells, _label(str(own[SPLIT])) if SPLIT in own else matching, figures
+            )
 
 
-def _matching_in(data: str) -> Label | None:
-    """The matching in the dictionary that networkx writes after an edge."""
-    if SPLIT not in data:
-        return None
+def _attributes(data: str) -> dict[str, Any]:
+    """The dictionary that networkx writes after an edge, if it holds anything of use."""
+    if not any(name in data for name in (SPLIT, *FIGURES)):
+        return {}
     try:
-        return _label(str(ast.literal_eval("{" + data)[SPLIT]))
-    except (ValueError, SyntaxError, KeyError, TypeError, MemoryError, RecursionError):
-        return None
+        return {**ast.literal_eval("{" + data)}
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return {}
 
 
 def _cells(line: str) -> list[Label]:
