@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Callable, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -32,7 +33,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="mpirun -np N python -m decentsgd.profile",
-        description="Measure the network and a model, and write a plan for train --plan.",
+        description="Measure the network and a model, and write a plan and a graph of the links for train.",
         allow_abbrev=False,
     )
 
@@ -46,22 +47,62 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             if read := TASKS["classification"].readers.get(field.name):
                 settings |= {"type": read, "help": f"a built-in {field.name} or package.module:factory"}
             add(field.name, field.default, **settings)
-    add("graph", None, metavar="NAME|FILE", type=values.text, help="the budget's graph (default: complete)")
+    add(
+        "graph",
+        None,
+        metavar="NAME|FILE",
+        type=values.text,
+        help="whose edges are measured and planned for (default: complete)",
+    )
+    add("sites", None, metavar="N|host", type=_sites, help="as in train: the graph's nodes are the sites")
     add(
         "schedule",
         None,
         metavar="NAME",
         type=values.choice(*SCHEDULES),
-        help=f"the budget's schedule: {', '.join(SCHEDULES)} (default: as in train)",
+        help=f"to plan for: {', '.join(SCHEDULES)} (default: train's, or link-aware on unequal links)",
     )
     add("stages", None, metavar="K", type=values.count, help="show and store the cuts for K stages")
     add("out", "profile.json", metavar="FILE", type=values.text, help="where the plan goes")
+    add(
+        "links",
+        None,
+        metavar="FILE",
+        type=_graph_file,
+        help="where the measured graph goes (default: beside the plan)",
+    )
+    add(
+        "link_seconds",
+        60,
+        metavar="SECONDS",
+        type=values.positive,
+        help="after so long, only links that connect the graph are still measured",
+    )
     add("plot", None, metavar="FILE", type=values.text, help="draw the bandwidth curve and the timeline")
     add("timeout", 600, metavar="SECONDS", type=values.positive, help="how long to wait for another rank")
     options = parser.parse_args(argv)
-    if options.plot and Path(options.plot).resolve() == Path(options.out).resolve():
-        raise InputError(f"--out and --plot both name {options.out}; give two files")
+    files = {flag(name): path for name in ("out", "plot", "links") if (path := getattr(options, name))}
+    for (one, path), (other, other_path) in combinations(files.items(), 2):
+        if Path(path).resolve() == Path(other_path).resolve():
+            raise InputError(f"{one} and {other} both name {path}; give two files")
+    # For the train command that is printed at the end.
+    options.repeated = {
+        name: value for name in _AS_IN_TRAIN if (value := getattr(options, name)) != parser.get_default(name)
+    }
     return options
+
+
+def _sites(word: str) -> str:
+    try:
+        return "host" if word.lower() == "host" else str(values.count(word))
+    except ValueError:
+        raise ValueError(f"expected a number of sites, or host, not {word!r}") from None
+
+
+def _graph_file(word: str) -> str:
+    if Path(word).suffix.lower() not in (".gml", ".graphml"):
+        raise ValueError(f"expected a file that ends in .gml or .graphml, not {word!r}")
+    return word
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 import sys
 import tempfile
 from argparse import Namespace
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import networkx as nx
 import torch
 from torch import nn
 
@@ -19,13 +23,16 @@ from decentsgd.comm.launch import launcher_rank
 from decentsgd.errors import InputError
 from decentsgd.factories import load_factory
 from decentsgd.graph_manager import build_schedule, load_graph
+from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
 from decentsgd.profiling import figure
+from decentsgd.profiling.advice import advise
 from decentsgd.profiling.layers import profile_layers
+from decentsgd.profiling.links import MOST_EDGES, measure_links, node_ranks, save_links
 from decentsgd.profiling.network import profile_network
 from decentsgd.profiling.partitioner import partition
 from decentsgd.profiling.plan import Plan
 from decentsgd.profiling.step import is_sequential
-from decentsgd.profiling.summary import summary
+from decentsgd.profiling.summary import links_summary, summary
 from decentsgd.world import World, init, leave
 
 _WHAT = "while profiling"
@@ -39,9 +46,13 @@ def run(options: Namespace) -> int:
     try:
         with closing(Channel(attach(), timeout=options.timeout)) as channel:
             world = channel.together(partial(init, device=options.device), _WHAT)
-            channel.from_first(partial(_check, options, world.size), _WHAT)
+            ranks = node_ranks(channel, options.sites)
+            graph = channel.from_first(partial(_check, options, world.size, len(ranks)), _WHAT)
             plan = _profile(options, world, channel)
             channel.from_first(partial(_report, options, plan), _WHAT)
+            if graph is not None:
+                measured = measure_links(channel, graph, ranks, options.link_seconds)
+                channel.from_first(partial(_report_links, options, world, plan, graph, measured), _WHAT)
     except InputError as error:
         if launcher_rank() == 0:
             print(f"error: {error}", file=sys.stderr, flush=True)
@@ -49,15 +60,42 @@ def run(options: Namespace) -> int:
     return 0
 
 
-def _check(options: Namespace, ranks: int) -> None:
-    for path in filter(None, (options.out, options.plot)):
+def _check(options: Namespace, ranks: int, nodes: int) -> nx.Graph | None:
+    """Returns the graph whose edges are to be measured."""
+    for path in filter(None, (options.out, options.plot, _links_path(options))):
         _check_writable(Path(path))
     if options.plot:
         figure.check_format(options.plot)
-    if ranks > 1:
-        build_schedule(load_graph(options.graph or "complete", ranks), options.schedule)
-    elif options.graph or options.schedule:
-        raise InputError("--graph and --schedule need a network to measure; start with mpirun -np 2 or more")
+    if ranks == 1:
+        if given := [
+            f"--{name}" for name in ("graph", "schedule", "sites", "links") if getattr(options, name)
+        ]:
+            raise InputError(f"{given[0]} needs a network to measure; start with mpirun -np 2 or more")
+        return None
+    if nodes == 1:
+        raise InputError(
+            f"--sites {options.sites} puts all {ranks} ranks into one site; there must be two or more"
+        )
+    try:
+        graph = load_graph(options.graph or "complete", nodes)
+    except InputError as error:
+        raise InputError(f"{error} (its nodes are the {nodes} sites)") if options.sites else error from None
+    if options.schedule != LINK_AWARE:
+        build_schedule(graph, options.schedule)
+    if graph.size() <= MOST_EDGES:
+        return graph
+    crowded = (
+        f"the graph has {graph.size():,} edges, and at most {MOST_EDGES:,} are measured; "
+        "give --sites host, or a sparser --graph such as exponential"
+    )
+    if options.links or options.sites or options.schedule == LINK_AWARE:
+        raise InputError(crowded)
+    print(f"note: no graph file will be written: {crowded}", file=sys.stderr, flush=True)
+    return None
+
+
+def _links_path(options: Namespace) -> str:
+    return options.links or f"{os.path.splitext(options.out)[0]}-links.gml"
 
 
 def _check_writable(path: Path) -> None:
@@ -86,11 +124,12 @@ def _profile(options: Namespace, world: World, channel: Channel) -> Plan:
     largest = max(channel.gather(max(layer.parameter_bytes for layer in layers.layers), _WHAT).values())
     max_bytes = min(max(2 ** largest.bit_length(), _SWEEP_BYTES[0]), _SWEEP_BYTES[1])
     network = profile_network(world.group, device=world.device, max_bytes=max_bytes, timeout=options.timeout)
+    # The plan's budget is for ranks on equal links. Sites and link-aware get their advice from the links.
     return partition(
         layers,
         network,
-        graph=options.graph or "complete",
-        schedule=options.schedule,
+        graph="complete" if options.sites else options.graph or "complete",
+        schedule=None if options.sites or options.schedule == LINK_AWARE else options.schedule,
         stages=options.stages,
         comm=world.group,
         timeout=options.timeout,
@@ -129,3 +168,34 @@ def _report(options: Namespace, plan: Plan) -> None:
     if options.plot:
         figure.draw(plan, options.plot)
         print(f"wrote {options.plot}", flush=True)
+
+
+def _report_links(options: Namespace, world: World, plan: Plan, graph: nx.Graph, measured: nx.Graph) -> None:
+    print(links_summary(measured, graph.size(), "sites" if options.sites else "ranks"), flush=True)
+    save_links(measured, Path(path := _links_path(options)))
+    print(f"\nwrote {path}; plan and train take it as --graph", flush=True)
+    if options.stages:  # a pipeline's replicas gossip, and which links they use was not planned
+        return
+    assert plan.network is not None
+    shared = 0.0 if options.sites else plan.network.exchange.cost_s_per_byte
+    advice = advise(measured, plan.model.compute_s, plan.model.values, options.schedule, shared)
+    source = path if advice.get("schedule") == LINK_AWARE or measured.size() < graph.size() else options.graph
+    chosen = {**options.repeated, "plan": options.out, "sites": options.sites, "graph": source, **advice}
+    hosts = plan.network.hosts
+    launcher = (
+        f"mpirun -np {world.size} python"
+        if world.comm is not None
+        else f"torchrun{f' --nnodes {hosts}' * (hosts > 1)} --nproc-per-node {world.size // hosts}"
+    )
+    print(f"\nTo train, on the same hosts:\n  {launcher} -m decentsgd.train {_as_flags(chosen)}", flush=True)
+
+
+def _as_flags(options: dict[str, Any]) -> str:
+    words = []
+    for name, value in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+        elif value is not None:
+            words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+    return shlex.join(words)

@@ -20,18 +20,24 @@ TimeTrain = Callable[[int, int, int], float]
 
 
 def measure_link(time_train: TimeTrain, max_bytes: int) -> LinkCost:
-    """Time messages on a log scale of sizes, up to `max_bytes` or to the first that takes half a second.
+    """Time messages on a log scale of sizes, up to `max_bytes` or to the first that takes too long.
+
+    That is half a second beyond the latency, or as long again as the latency if that is more.
 
     A rate limiter saves up credit while the link idles and then lets a burst through at any speed. So the
     sweep runs from large to small, which spends the credit first, and a sample is a train of messages sent
     back to back, after a large untimed one that spends what was saved during the barrier before it.
     """
+    latency = min(time_train(_SMALL_SIZES[0], 1, 0) for _ in range(2))
+    longest, far = latency + max(_LONGEST_MESSAGE_S, latency), latency > _TRAIN_S
     sizes = [*_SMALL_SIZES, 1024]
     while sizes[-1] < max_bytes:
         sizes.append(min(2 * sizes[-1], max_bytes))
         # The second try keeps one hiccup from ending the sweep early.
-        if all(time_train(sizes[-1], 1, 0) > _LONGEST_MESSAGE_S for _ in range(2)):
+        if all(time_train(sizes[-1], 1, 0) > longest for _ in range(2)):
             break
+    if far:  # samples are dear there, and vary little beside the latency
+        return fit_link(sizes, [time_train(size, 1, 0) for size in reversed(sizes)][::-1])
     times = [_sustained_time(time_train, sizes[-1], 0)]
     head = min(sizes[-1], int(_HEAD_S * sizes[-1] / times[0]))
     times += [_sustained_time(time_train, size, head) for size in reversed(sizes[:-1])]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 
@@ -76,6 +77,11 @@ class LayerProfile:
     copy_s: float
     layers: tuple[Layer, ...]
     gradients: tuple[Gradient, ...]
+
+    @property
+    def values(self) -> int:
+        """How many numbers are trained."""
+        return sum(math.prod(self.parameter_shapes[each.name]) for each in self.gradients)
 
     @property
     def layer_sum_s(self) -> float:

@@ -19,7 +19,7 @@ from decentsgd.storage import Format, write_text
 
 FORMAT = Format("plan")
 _MIB = 2**20
-_BUSY = 0.8  # of a step; the rest is for latency, and for ranks that do not end their steps together
+BUSY = 0.8  # of a step; the rest is for latency, and for ranks that do not end their steps together
 _LEAST_TRAFFIC = 0.001
 
 
@@ -90,12 +90,8 @@ class Plan:
             raise InputError(
                 "this profile has no network; make one with mpirun -np 2 python -m decentsgd.profile"
             )
-        values = sum(math.prod(self.model.parameter_shapes[each.name]) for each in self.model.gradients)
-        ddp_s = self.network.exchange.cost_s_per_byte * 2 * (ranks - 1) / ranks * 4 * values
-        if ddp_s <= (usable_s := _BUSY * self.model.compute_s):
-            return 1.0
-        places = 1 - math.floor(math.log10(share := max(usable_s / ddp_s, _LEAST_TRAFFIC)))
-        return math.floor(round(share * 10**places, 6)) / 10**places
+        ddp_s = self.network.exchange.cost_s_per_byte * ddp_bytes(self.model.values, ranks)
+        return traffic_share(BUSY * self.model.compute_s / ddp_s) if ddp_s else 1.0
 
     def balance(self, stages: int) -> list[int]:
         """The layer counts that make the slowest of `stages` stages fastest, for `Pipeline(balance=...)`."""
@@ -143,3 +139,15 @@ class Plan:
             )
         except Failure as error:
             raise InputError(f"{error}; choose another path") from error
+
+
+def ddp_bytes(values: int, ranks: int) -> float:
+    """What a rank sends in a float32 ring all-reduce."""
+    return 2 * (ranks - 1) / ranks * 4 * values
+
+
+def traffic_share(share: float) -> float:
+    """Rounded down to two digits, within the range of `traffic`."""
+    share = min(max(share, _LEAST_TRAFFIC), 1.0)
+    places = 1 - math.floor(math.log10(share))
+    return math.floor(round(share * 10**places, 6)) / 10**places

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING
 
-from decentsgd.formatting import size_text
+from decentsgd.formatting import counted, size_text
+from decentsgd.graph_manager.graphs.links import links_of
 from decentsgd.profiling.measurements import LayerProfile, NetworkProfile
 from decentsgd.profiling.plan import DdpPlan, GossipPlan, Plan
 
-_MAX_ROWS = 24
+if TYPE_CHECKING:
+    import networkx as nx
+
+_MAX_ROWS, _MAX_LINKS = 24, 28
 _POOR_FIT, _POOR_SUM = 0.35, 0.15
 
 
@@ -30,6 +35,29 @@ def summary(plan: Plan) -> str:
         sections.append(_stages(plan.model, plan.stage_balance))
     sections.append("\n".join(f"Note: {note}" for note in _notes(plan)))
     return "\n" + "\n\n".join(filter(None, sections))
+
+
+def links_summary(measured: nx.Graph, edges: int, nodes: str) -> str:
+    """`edges` were to be measured, between `nodes`: ranks or sites."""
+    links = sorted(links_of(measured).items(), key=lambda item: item[1].bandwidth_mbit)
+    hosts = measured.nodes(data="host")
+    rows = [(nodes, "Mbit/s", "latency")]
+    rows += [
+        (f"{u} ({hosts[u]}) and {v} ({hosts[v]})", f"{link.bandwidth_mbit:g}", _ms(link.latency_ms / 1000))
+        for (u, v), link in sorted(links[:_MAX_LINKS])
+    ]
+    shown = f" (the {_MAX_LINKS} slowest of {len(links)})" if len(links) > _MAX_LINKS else ""
+    lines = [_table(f"Links, measured one at a time{shown}", rows)]
+    if missing := edges - len(links):
+        lines.append(
+            f"Note: the time ran out, so the graph lacks {counted(missing, 'edge')}; "
+            "it is connected, and more --link-seconds would measure the rest."
+        )
+    if nodes == "ranks" and 1 < len({host for _, host in hosts}) < len(measured):
+        lines.append("Note: ranks on one host share its link; with --sites host, only one model crosses it.")
+    if nodes == "sites":
+        lines.append("Note: the predicted step times above are for gossip between all ranks, without sites.")
+    return "\n" + "\n".join(lines)
 
 
 def _ms(seconds: float) -> str:
@@ -116,7 +144,7 @@ def _steps(model: LayerProfile, ddp: DdpPlan, gossip: GossipPlan, traffic: float
         f"\n\nGossip with --graph {gossip.graph} --schedule {gossip.schedule}\n"
         f"  One exchange of {size_text(model.trainable_bytes)} takes {_ms(gossip.exchange_s)}; "
         f"send it in pieces of {size_text(gossip.piece_bytes)}.\n"
-        f"  Suggested: --overlap --traffic {traffic:g}, the most that this link carries during the compute.\n"
+        f"  Latency aside, --overlap --traffic {traffic:g}, which this link carries during the compute.\n"
         f"  For plain float32 gossip: --overlap --budget {gossip.budget:g} "
         f"(matchings a step: {gossip.matchings_per_step:.3g})."
     )

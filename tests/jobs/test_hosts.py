@@ -46,7 +46,9 @@ def trip_ms_and_mbit(hosts, source, target):
     with subprocess.Popen(hosts.python(source, "-c", SENDER, address), stdout=subprocess.PIPE) as sender:
         try:
             sender.stdout.readline()
-            return json.loads(subprocess.check_output(hosts.python(target, "-c", RECEIVER, address), timeout=30))
+            return json.loads(
+                subprocess.check_output(hosts.python(target, "-c", RECEIVER, address), timeout=30)
+            )
         finally:
             sender.kill()
 

@@ -3,6 +3,7 @@
 import json
 
 from decentsgd import models
+from decentsgd.graph_manager import load_graph
 from decentsgd.profiling import load_plan
 from launching import mpirun
 
@@ -20,6 +21,8 @@ def test_two_ranks_write_a_plan_and_a_picture(tmp_path):
     plan = load_plan(tmp_path / "plans/mlp.json", models.build("mlp", (1, 28, 28), 10))
     assert plan.gossip.schedule == "fixed" and len(plan.stage_balance) == 2
     assert "message size (bytes)" in (tmp_path / "mlp.svg").read_text()
+    ((_, _, link),) = load_graph(tmp_path / "plans/mlp-links.gml", 2).edges(data=True)
+    assert link["bandwidth_mbit"] > 0 and link["latency_ms"] > 0
 
 
 def test_one_rank_profiles_the_layers_of_a_users_model(tmp_path):

@@ -1,0 +1,61 @@
+"""From measured links and a step's compute to the options that hide the exchanges behind it."""
+
+from __future__ import annotations
+
+import math
+from operator import itemgetter
+from typing import Any
+
+import networkx as nx
+import torch
+
+from decentsgd.exchange.wires import build_wire
+from decentsgd.graph_manager import build_schedule
+from decentsgd.graph_manager.graphs.links import links_of
+from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
+from decentsgd.profiling.plan import BUSY, ddp_bytes, traffic_share
+
+_TRIPS = 2  # the difference wire's probes, then its codes
+_UNEQUAL = 2  # the slowest edge's time over the fastest's, from which it pays to plan for them
+
+
+def advise(
+    graph: nx.Graph, step_s: float, values: int, schedule: str | None = None, least_s_per_byte: float = 0.0
+) -> dict[str, Any]:
+    """Arguments of `Gossip` for a model of so many `values`, on a graph whose edges have their figures.
+
+    `least_s_per_byte` is what a byte costs while all ranks send, which no pair alone can show.
+    """
+    narrow_bytes = _bytes("diff3", values)
+    timed = nx.Graph(
+        (*edge, {"weight": link.seconds(narrow_bytes, _TRIPS), "link": link})
+        for edge, link in links_of(graph).items()
+    )
+    times = nx.get_edge_attributes(timed, "weight").values()
+    if schedule is None and max(times) > _UNEQUAL * min(times):
+        schedule = LINK_AWARE
+    if schedule == LINK_AWARE:  # it can avoid every edge slower than those that connect the graph
+        timed = nx.minimum_spanning_tree(timed)
+    link = max((data for *_, data in timed.edges(data=True)), key=itemgetter("weight"))["link"]
+
+    # A slice pays the latency however small it is, so it should take about as long again to send.
+    waiting_s, s_per_byte = link.seconds(0, _TRIPS), link.seconds(1, 0)
+    delay = max(1, math.ceil((waiting_s + min(waiting_s, narrow_bytes * s_per_byte)) / step_s))
+    sending_s = min(BUSY * delay * step_s, delay * step_s - waiting_s)
+    options: dict[str, Any] = {"schedule": schedule, "overlap": True, "delay": delay if delay > 1 else None}
+    if schedule == LINK_AWARE:  # which charges a round's latency once, though each slice of it pays
+        round_s = _bytes("diff2", values) * s_per_byte
+        seconds = (waiting_s + round_s) / (max(1, round_s / sending_s) * delay)
+        options |= {"comm_seconds": float(f"{seconds:.2g}"), "traffic": 1}
+    else:
+        bytes_a_step = sending_s / delay / max(s_per_byte, least_s_per_byte)
+        options["traffic"] = traffic_share(bytes_a_step / ddp_bytes(values, len(graph)))
+        if delay > 1 and delay * options["traffic"] * ddp_bytes(values, len(graph)) > _bytes("diff2", values):
+            # The bytes would allow a round before the last has arrived, so they go into a wider wire.
+            budget = 1 / (delay * build_schedule(graph, schedule).matchings_per_step)
+            options["budget"] = float(f"{budget:.3g}")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _bytes(wire: str, values: int) -> int:
+    return build_wire(wire).bytes_for(values, torch.float32)
