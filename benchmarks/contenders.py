@@ -6,6 +6,7 @@ A contender is one setting of one `family`. All use the same optimizer, unless t
 import warnings
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -127,16 +128,22 @@ class Gossip(Contender):
         del self.gossip, self.model, self.optimizer
 
 
-class Traffic(Gossip):
-    """This project, with every setting chosen by `traffic`."""
+class Given(Gossip):
+    """This project, with any arguments of `Gossip`."""
 
-    def __init__(self, traffic: float, *, overlap: bool = False) -> None:
-        self.family = f"traffic {traffic:g}" + " overlapped" * overlap
-        self.options = {"traffic": traffic, "overlap": overlap}
+    def __init__(self, family: str, setting: str = "", **options: Any) -> None:
+        self.family, self.setting, self.options = family, setting, {"overlap": False} | options
 
     def start(self, model: nn.Module) -> None:
         Contender.start(self, model)
         self.gossip = decentsgd.Gossip(model, optimizer=self.optimizer, **self.options)
+
+
+class Traffic(Given):
+    """This project, with every setting chosen by `traffic`."""
+
+    def __init__(self, traffic: float, *, overlap: bool = False) -> None:
+        super().__init__(f"traffic {traffic:g}" + " overlapped" * overlap, traffic=traffic, overlap=overlap)
 
 
 class DDP(Contender):

@@ -35,6 +35,7 @@ class Entry(NamedTuple):
     contender: Contender
     lr_factor: float  # on DDP's best rate
     times: tuple[int, ...] = (1, 2)  # multiples of decentsgd's time
+    stretch: int = STRETCH  # fewer for a contender so slow that it would overrun its time
 
 
 OURS = Entry(Traffic(0.01, overlap=True), 1)
@@ -57,13 +58,14 @@ def run(
     """
     contender, curve = entry.contender, list[tuple[int, float, float]]()
     steps, elapsed, sent, angle, left = 0, 0.0, 0.0, 0.0, min(most_steps, guess)
-    while left >= EVERY / 2:
-        slots = round(min(left, STRETCH) / EVERY)
-        turn = (math.pi - angle) / max(left, slots * EVERY)
+    every = min(EVERY, entry.stretch)
+    while left > every / 2:
+        slots = round(min(left, entry.stretch) / every)
+        turn = (math.pi - angle) / max(left, slots * every)
         job.barrier()
         counter, start, marks = interface_bytes(), time.perf_counter(), []
         for slot in range(slots):
-            for x, y in itertools.islice(stream, EVERY):
+            for x, y in itertools.islice(stream, every):
                 rate = WORKS["images"].lr * entry.lr_factor * (1 + math.cos(angle)) / 2
                 contender.optimizer.param_groups[0]["lr"], angle = rate, angle + turn
                 contender.step(x, y)
@@ -73,10 +75,10 @@ def run(
         seconds = max(job.gather(time.perf_counter() - start))
         sent += job.traffic_since(counter)
         for mark, accuracy in zip(np.max(job.gather(marks), axis=0), judge.accuracies(slots), strict=True):
-            steps += EVERY
+            steps += every
             curve.append((steps, elapsed + float(mark), accuracy))
         elapsed += seconds
-        left = min(most_steps - steps, (allowed - elapsed) * steps / elapsed) if left > STRETCH else 0
+        left = min(most_steps - steps, (allowed - elapsed) * steps / elapsed) if left > entry.stretch else 0
     job.check_traffic(contender, steps, sent)
     figures = {"steps": steps, "seconds": elapsed, "accuracy": curve[-1][2], "mb": sent / 1e6}
     return {**harness.describe(contender), **figures, "curve": curve}
