@@ -52,8 +52,8 @@ def _pace_flaw(schedule: Schedule) -> str | None:
     if not isinstance(schedule, LinkAware) or schedule.rate < MOST_ROUNDS:
         return None
     return (
-        f"the schedule spends only {schedule.seconds_per_step:.3g} s a step, since that pays for the limit of "
-        f"{MOST_ROUNDS} rounds; far fewer seconds will mix these links as well"
+        f"the schedule spends only {schedule.seconds_per_step:.3g} s a step, since that pays for the limit "
+        f"of {MOST_ROUNDS} rounds; far fewer seconds will mix these links as well"
     )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+import zlib
 from collections.abc import Hashable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
@@ -51,6 +52,12 @@ def links_of(graph: nx.Graph, default: Link | None = None) -> dict[Edge, Link]:
             figures.append(value)
         links[u, v] = Link(*figures)
     return links
+
+
+def describe_links(links: Mapping[Edge, Link]) -> str:
+    """Text that differs if a figure does. Stored states hold it."""
+    figures = [(*edge, *link) for edge, link in sorted(links.items())]
+    return f"link figures with checksum {zlib.crc32(repr(figures).encode()):08x}"
 
 
 def add_link(graph: nx.Graph, u: Hashable, v: Hashable, data: Mapping[str, Any]) -> None:

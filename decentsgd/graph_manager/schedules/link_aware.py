@@ -72,6 +72,10 @@ class LinkAware(Cycle):
         pace = {"seconds": seconds, "budget": budget, "rate": str(Fraction(f"{rate:.9g}"))}
         return LinkAware(self._state | pace)
 
+    def carrying(self, message: Message) -> LinkAware:
+        """The same rounds and seconds for another message, which a plan of its own would serve better."""
+        return LinkAware(self._state | {"message": list(message)}).paced(self.seconds, self.budget)
+
     @property
     def _mean_round(self) -> float:
         return sum(self.round_seconds) / max(len(self.rounds), 1)
