@@ -42,7 +42,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.add_argument(flag(name), default=default, type=explained(type), help=shown, **more)
 
     for field in FLAGS:
-        if field.name in _AS_IN_TRAIN:
+        if field.name in (*_AS_IN_TRAIN, "sites"):
             settings = dict(field.metadata["argparse"])
             if read := TASKS["classification"].readers.get(field.name):
                 settings |= {"type": read, "help": f"a built-in {field.name} or package.module:factory"}
@@ -54,7 +54,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         type=values.text,
         help="whose edges are measured and planned for (default: complete)",
     )
-    add("sites", None, metavar="N|host", type=_sites, help="as in train: the graph's nodes are the sites")
     add(
         "schedule",
         None,
@@ -90,13 +89,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         name: value for name in _AS_IN_TRAIN if (value := getattr(options, name)) != parser.get_default(name)
     }
     return options
-
-
-def _sites(word: str) -> str:
-    try:
-        return "host" if word.lower() == "host" else str(values.count(word))
-    except ValueError:
-        raise ValueError(f"expected a number of sites, or host, not {word!r}") from None
 
 
 def _graph_file(word: str) -> str:

@@ -20,16 +20,22 @@ _UNEQUAL = 2  # the slowest edge's time over the fastest's, from which it pays t
 
 
 def advise(
-    graph: nx.Graph, step_s: float, values: int, schedule: str | None = None, least_s_per_byte: float = 0.0
+    graph: nx.Graph,
+    measured: nx.Graph,
+    step_s: float,
+    values: int,
+    schedule: str | None = None,
+    least_s_per_byte: float = 0.0,
 ) -> dict[str, Any]:
-    """Arguments of `Gossip` for a model of so many `values`, on a graph whose edges have their figures.
+    """Arguments of `Gossip` for a model of so many `values`, on a graph of which a part was `measured`.
 
+    The link-aware schedule is meant for that part. Any other takes it as a sample of the whole graph.
     `least_s_per_byte` is what a byte costs while all ranks send, which no pair alone can show.
     """
     narrow_bytes = _bytes("diff3", values)
     timed = nx.Graph(
         (*edge, {"weight": link.seconds(narrow_bytes, _TRIPS), "link": link})
-        for edge, link in links_of(graph).items()
+        for edge, link in links_of(measured).items()
     )
     times = nx.get_edge_attributes(timed, "weight").values()
     if schedule is None and max(times) > _UNEQUAL * min(times):

@@ -178,8 +178,8 @@ def _report_links(options: Namespace, world: World, plan: Plan, graph: nx.Graph,
         return
     assert plan.network is not None
     shared = 0.0 if options.sites else plan.network.exchange.cost_s_per_byte
-    advice = advise(measured, plan.model.compute_s, plan.model.values, options.schedule, shared)
-    source = path if advice.get("schedule") == LINK_AWARE or measured.size() < graph.size() else options.graph
+    advice = advise(graph, measured, plan.model.compute_s, plan.model.values, options.schedule, shared)
+    source = path if advice.get("schedule") == LINK_AWARE else options.graph
     chosen = {**options.repeated, "plan": options.out, "sites": options.sites, "graph": source, **advice}
     hosts = plan.network.hosts
     launcher = (

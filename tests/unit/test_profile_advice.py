@@ -3,8 +3,12 @@
 import networkx as nx
 import pytest
 
-from decentsgd.profiling.advice import advise
+from decentsgd.profiling import advice as advising
 from decentsgd.profiling.link_cost import measure_link
+
+
+def advise(graph, *arguments, **options):
+    return advising.advise(graph, graph, *arguments, **options)
 
 
 def network(mbit, latency_ms, slow=()):
@@ -30,6 +34,14 @@ def test_a_slice_arrives_within_the_suggested_delay(values, step_s):
     assert (delay - 1) * step_s < 0.2
     steps_a_round = 1 / advice["budget"] if "budget" in advice else values * 2.125 / 8 / bytes_a_step
     assert steps_a_round >= 0.99 * delay
+
+
+def test_a_measured_part_of_equal_links_stands_for_the_whole():
+    graph = network(10, 50)
+    advice = advising.advise(graph, nx.minimum_spanning_tree(graph), 0.01, 10**5)
+    assert advice == advise(graph, 0.01, 10**5) and advice["budget"] == pytest.approx(
+        1 / advice["delay"], 0.01
+    )
 
 
 def test_unequal_links_get_the_link_aware_schedule_unless_another_is_named():
