@@ -79,7 +79,7 @@ def unequal_runners(graph: nx.Graph, suggested: dict[str, Any]) -> list[Runner]:
         Runner(Given("one-peer", "tuned", **narrow, **even), 1, 1200),
         Runner(DiLoCo(period=64, lr=0.7, momentum=0.85, bits=4), 0.3, 1400),
         Runner(DiLoCo(period=100, lr=0.9, momentum=0.7), 0.45, 1400, 200),
-        Runner(DDP(fp16=True), 1, 600, 4),
+        Runner(DDP(fp16=True), 1, 600, 3),
     ]
 
 
@@ -94,7 +94,7 @@ def distant_runners(graph: nx.Graph, suggested: dict[str, Any]) -> list[Runner]:
         Runner(DiLoCo(period=32, lr=0.7, momentum=0.85, bits=4), 0.3, 1000),
         Runner(DiLoCo(period=64, lr=0.7, momentum=0.85), 0.3, 1400),
         Runner(local, 0.55, 1500),
-        Runner(DDP(fp16=True), 1, 600, 12),
+        Runner(DDP(fp16=True), 1, 600, 6),
     ]
 
 

@@ -50,8 +50,8 @@ def advise(
     sending_s = min(BUSY * delay * step_s, delay * step_s - waiting_s)
     options: dict[str, Any] = {"schedule": schedule, "overlap": True, "delay": delay if delay > 1 else None}
     if schedule == LINK_AWARE:  # which charges a round's latency once, though each slice of it pays
-        round_s = _bytes("diff2", values) * s_per_byte
-        seconds = (waiting_s + round_s) / (max(1, round_s / sending_s) * delay)
+        slices = max(1, _bytes("diff2", values) * s_per_byte / sending_s)
+        seconds = (waiting_s / slices + sending_s) / delay
         options |= {"comm_seconds": float(f"{seconds:.2g}"), "traffic": 1}
     else:
         bytes_a_step = sending_s / delay / max(s_per_byte, least_s_per_byte)

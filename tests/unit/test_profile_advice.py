@@ -48,6 +48,7 @@ def test_unequal_links_get_the_link_aware_schedule_unless_another_is_named():
     graph = network(100, 0.1, slow=(6, 7))
     advice = advise(graph, 0.1, 10**7)
     assert advice["schedule"] == "link-aware" and advice["comm_seconds"] == pytest.approx(0.08)
+    assert advise(graph, 0.1, 10**5)["comm_seconds"] == pytest.approx(0.08)  # where a whole round takes less
     assert advise(graph, 0.1, 10**7, "one-peer") == {
         "schedule": "one-peer",
         "overlap": True,
