@@ -8,15 +8,21 @@ import networkx as nx
 
 from decentsgd.errors import InputError
 from decentsgd.graph_manager import load_graph
-from decentsgd.graph_manager.graphs.loading import GRAPHS
+from decentsgd.graph_manager.graphs.links import has_figures
+from decentsgd.graph_manager.graphs.loading import GRAPHS, undirected
 from decentsgd.graph_manager.progress import working
-from decentsgd.graph_manager.schedules.catalog import DIRECTED, SCHEDULES, is_name
+from decentsgd.graph_manager.schedules.catalog import DIRECTED, SCHEDULES, default_name, is_name
 from decentsgd.graph_manager.schedules.given import is_matrix, load_matrices
+from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE, positive
 from decentsgd.planning.comparison import compare, curves
 from decentsgd.planning.drawing import draw
 from decentsgd.planning.summary import summary
+from decentsgd.planning.timed import Contest
+from decentsgd.planning.timed_drawing import draw_timed
 from decentsgd.plotting import pyplot, save_figure
 from decentsgd.profiling.plan_file import read_plan
+
+_MESSAGE_MB = 10
 
 
 def main(argv: list[str]) -> int:
@@ -38,7 +44,16 @@ def _plan(options: argparse.Namespace) -> None:
         options.ranks = profile.network.ranks
     graph = _graph(options)
     traffic = profile and profile.traffic_for(len(graph))
-    report = compare(graph, options.budget, options.seed, options.schedule)
+    contest, fault = _contest(graph, options)
+    others = [name for name in options.schedule if name != LINK_AWARE]
+    if options.schedule and not others:
+        others = [default_name([undirected(graph)])]  # alone, it would have nothing to be compared with
+    report = compare(graph, options.budget, options.seed, others)
+    if contest:
+        seconds = options.comm_seconds or contest.seconds_of(report["default_schedule"], options.budget)
+        report["links"] = contest.report(seconds, list(report["schedules"]))
+    elif fault:
+        report["links_left_out"] = fault
     if traffic and options.json:
         report["suggested_traffic"] = traffic
     print(json.dumps(report) if options.json else summary(report), flush=True)
@@ -46,8 +61,32 @@ def _plan(options: argparse.Namespace) -> None:
         print(f"\nSuggested for the measured link on {len(graph)} ranks: --overlap --traffic {traffic:g}")
     if options.plot is not None:
         with working("drawing"):
-            save_figure(draw(graph, report, curves(graph, report)), options.plot)
+            if contest:
+                figure = draw_timed(graph, report["links"], contest.curves(report["links"]))
+            else:
+                figure = draw(graph, report, curves(graph, report))
+            save_figure(figure, options.plot)
         print(f"wrote {options.plot}", file=sys.stderr)
+
+
+def _contest(graph: nx.Graph, options: argparse.Namespace) -> tuple[Contest | None, str | None]:
+    """For a graph with link figures. Unless they were asked for, a fault in them is only worth a remark."""
+    asked = LINK_AWARE in options.schedule or options.comm_seconds or options.message_mb
+    if not asked and not has_figures(graph):
+        return None, None
+    try:
+        return Contest(graph, 1e6 * (options.message_mb or _MESSAGE_MB), options.budget, options.seed), None
+    except InputError as error:
+        if asked:
+            raise
+        return None, str(error)
+
+
+def _positive(word: str) -> float:
+    try:
+        return positive(float(word), "a number", "10")
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number above 0, not {word!r}") from None
 
 
 def _graph(options: argparse.Namespace) -> nx.Graph:
@@ -83,6 +122,19 @@ def _parser() -> argparse.ArgumentParser:
         "--ranks", type=int, metavar="N", help="the number of ranks; a file and graph0..graph5 have their own"
     )
     add("--budget", type=float, default=1.0, help="the share of a schedule's full traffic (default: 1)")
+    add(
+        "--comm-seconds",
+        type=_positive,
+        metavar="SECONDS",
+        help="on edges with bandwidth_mbit and latency_ms, compare the schedules at this time a step "
+        "(default: what the default schedule takes at --budget)",
+    )
+    add(
+        "--message-mb",
+        type=_positive,
+        metavar="MB",
+        help=f"for that, the size of the model as it travels (default: {_MESSAGE_MB})",
+    )
     add("--seed", type=int, default=0, help="picks a random graph, as in training (default: 0)")
     add(
         "--schedule",

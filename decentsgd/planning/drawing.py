@@ -21,6 +21,7 @@ STYLES = {
     "random-peer": ("tab:olive", "P", "random-peer (top scale)"),
     "spanning-tree": ("tab:brown", "*", "spanning tree"),
     "directed": ("tab:red", ">", "directed (top scale)"),
+    "link-aware": ("black", "o", "link-aware"),
 }
 #: Exact averaging gives zero, for which a logarithmic axis has no place.
 FLOOR = 1e-3
@@ -40,11 +41,21 @@ def draw(graph: nx.Graph, report: dict[str, Any], curves: dict[str, list[dict[st
     return figure
 
 
+def short_name(graph: nx.Graph) -> str:
+    return graph.name if len(graph.name) <= 24 else "..." + graph.name[-21:]
+
+
+def style_of(schedule: str) -> tuple[str | None, str, str]:
+    """Its colour, marker and label."""
+    # To matplotlib, $ starts a formula, and a label that starts with _ is hidden.
+    return STYLES.get(schedule, (None, "x", " " + Path(schedule).name.replace("$", r"\$")))
+
+
 def _draw_graph(axes: Any, graph: nx.Graph, report: dict[str, Any]) -> np.ndarray:
     """Returns where the ranks are."""
     size, drawn = len(graph), graph.number_of_edges() <= DRAWN_EDGES
     matchings = decompose(graph) if drawn else []
-    places = _layout(graph if drawn else nx.cycle_graph(size))
+    places = layout(graph if drawn else nx.cycle_graph(size))
     colours = pyplot().colormaps["tab10" if len(matchings) <= 10 else "turbo"]
     width = float(np.clip(20 / np.sqrt(max(graph.number_of_edges(), 1)), 0.3, 3))
     for index, matching in enumerate(matchings):
@@ -64,8 +75,7 @@ def _draw_graph(axes: Any, graph: nx.Graph, report: dict[str, Any]) -> np.ndarra
         title = f"matching, and its\nMATCHA probability\nat budget {report['budget']:g}"
         title = title if report["matcha"] else "matching"
         axes.legend(title=title, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    name = graph.name if len(graph.name) <= 24 else "..." + graph.name[-21:]
-    title = f"{name}: {size:,} ranks, {report['graph']['matchings']:,} matchings"
+    title = f"{short_name(graph)}: {size:,} ranks, {report['graph']['matchings']:,} matchings"
     axes.set_title(title if drawn else f"{title}\n(too many edges to draw)", parse_math=False)
     axes.margins(0.08)
     axes.set_axis_off()
@@ -96,7 +106,7 @@ def _draw_directions(axes: Any, graph: nx.Graph, places: np.ndarray) -> None:
         )
 
 
-def _layout(graph: nx.Graph) -> np.ndarray:
+def layout(graph: nx.Graph) -> np.ndarray:
     size = len(graph)
     if all(graph.has_edge(rank, (rank + 1) % size) for rank in graph) or size == 1:
         layouts = [nx.circular_layout(graph)]
@@ -105,7 +115,7 @@ def _layout(graph: nx.Graph) -> np.ndarray:
         layouts = [nx.kamada_kawai_layout(graph), *(nx.spring_layout(graph, seed=seed) for seed in seeds)]
     else:
         layouts = [nx.spring_layout(graph, seed=0)]
-    places = [np.array([layout[rank] for rank in range(size)]) for layout in layouts]
+    places = [np.array([each[rank] for rank in range(size)]) for each in layouts]
     return max(places, key=lambda each: _clearance(graph, each)) if len(places) > 1 else places[0]
 
 
@@ -127,8 +137,7 @@ def _draw_curves(axes: Any, report: dict[str, Any], curves: dict[str, list[dict[
     curves = {name: points for name, points in bounded.items() if points}
     # A graph of one rank has no matchings, and a logarithmic axis no zero.
     for name, points in curves.items() if report["graph"]["matchings"] else ():
-        # To matplotlib, $ starts a formula, and a label that starts with _ is hidden.
-        colour, marker, label = STYLES.get(name, (None, "x", " " + Path(name).name.replace("$", r"\$")))
+        colour, marker, label = style_of(name)
         budgets = [point["matchings_per_step"] / count for point in points]
         values = [max(point["steady_disagreement"], FLOOR) for point in points]
         axes.plot(budgets, values, color=colour, marker=marker, label=label, linewidth=2, clip_on=False)

@@ -4,14 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
-from decentsgd.formatting import counted
+from decentsgd.formatting import counted, size_text
 
-SHOWN_MATCHINGS, SHOWN_EDGES = 24, 8
+SHOWN_MATCHINGS, SHOWN_EDGES, SHOWN_LINKS = 24, 8, 16
 COLUMNS = {
     "matchings/step": "matchings_per_step",
     "edges/step": "edges_per_step",
     "busiest rank's messages/step": "busiest_rank_messages_per_step",
     "steady disagreement": "steady_disagreement",
+}
+TIMED_COLUMNS = {
+    "   budget": "budget",
+    "matchings/step": "matchings_per_step",
+    "seconds/step": "seconds_per_step",
+    "steady disagreement": "steady_disagreement",
+}
+LINK_COLUMNS = {
+    "   Mbit/s": "bandwidth_mbit",
+    "latency, ms": "latency_ms",
+    "  seconds": "seconds",
+    "uses/step": "uses_per_step",
 }
 
 
@@ -19,7 +31,10 @@ def summary(report: dict[str, Any]) -> str:
     sections = [_graph(report["graph"])]
     if report["matcha"] and report["matcha"]["matchings"]:
         sections.append(_matcha(report["matcha"], report["budget"]))
-    sections += [_table(report), _remarks(report)]
+    sections.append(_table(report))
+    if timed := report.get("links"):
+        sections += [_links(timed), _timed_table(timed)]
+    sections.append(_remarks(report))
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
@@ -49,11 +64,35 @@ def _matcha(solution: dict[str, Any], budget: float) -> list[str]:
 
 
 def _table(report: dict[str, Any]) -> list[str]:
-    width = max(18, *map(len, report["schedules"]))
-    lines = [f"Schedules at budget {report['budget']:g}", "  ".join([f"  {'schedule':{width}}", *COLUMNS])]
-    for name, row in report["schedules"].items():
-        label = f"{name} (default)" if name == report["default_schedule"] else name
-        cells = [f"{_number(row[key]):>{len(title)}}" for title, key in COLUMNS.items()]
+    default = report["default_schedule"]
+    rows = [(name + " (default)" * (name == default), row) for name, row in report["schedules"].items()]
+    return [f"Schedules at budget {report['budget']:g}", *_rows("schedule", rows, COLUMNS)]
+
+
+def _links(timed: dict[str, Any]) -> list[str]:
+    edges = sorted(timed["edges"], key=lambda edge: (edge["seconds"], -edge["uses_per_step"]))
+    used = [edge for edge in edges if edge["uses_per_step"]]
+    title = f"Links that link-aware uses, fastest first: {len(used):,} of {len(edges):,}"
+    shown = used if len(used) <= SHOWN_LINKS else used[: SHOWN_LINKS // 2] + used[-SHOWN_LINKS // 2 :]
+    lines = _rows("link", [(" - ".join(edge["names"]), edge) for edge in shown], LINK_COLUMNS)
+    if hidden := len(used) - len(shown):
+        lines.insert(1 + SHOWN_LINKS // 2, f"  ... {hidden:,} more; --json lists them all")
+    return [title, *lines]
+
+
+def _timed_table(timed: dict[str, Any]) -> list[str]:
+    title = (
+        f"Schedules in {timed['seconds']:.3g} s a step (--comm-seconds), with messages of "
+        f"{size_text(timed['message_bytes'])} (--message-mb)"
+    )
+    return [title, *_rows("schedule", list(timed["schedules"].items()), TIMED_COLUMNS)]
+
+
+def _rows(heading: str, rows: list[tuple[str, dict[str, Any]]], columns: dict[str, str]) -> list[str]:
+    width = max([18, *(len(label) for label, _ in rows)])
+    lines = ["  ".join([f"  {heading:{width}}", *columns])]
+    for label, row in rows:
+        cells = [f"{_number(row[key]) if key in row else '':>{len(title)}}" for title, key in columns.items()]
         lines.append("  ".join([f"  {label:{width}}", *cells]))
     return lines
 
@@ -67,6 +106,8 @@ def _remarks(report: dict[str, Any]) -> list[str]:
         lines.append(
             f"{' and '.join(single)} budget is a share of one matching a step, the others' of all theirs."
         )
+    if report.get("links_left_out"):
+        lines.append(f"The link figures are not used: {report['links_left_out']}.")
     if report["left_out"]:
         lines.append(
             f"Slow on so large a graph, and left out: {', '.join(report['left_out'])}. Use --schedule."

@@ -18,6 +18,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from decentsgd.graph_manager.analysis.weights import keeps_mean, needs_mass
 from decentsgd.graph_manager.schedules.base import SAMPLED_STEPS, Schedule, Solved
 from decentsgd.graph_manager.schedules.cycle import Cycle
+from decentsgd.graph_manager.schedules.link_aware import LinkAware
 from decentsgd.graph_manager.schedules.matcha import Matcha
 from decentsgd.graph_manager.schedules.matrices import Matrices
 from decentsgd.graph_manager.schedules.random_peer import RandomPeer
@@ -42,6 +43,11 @@ def steady_disagreement(schedule: Schedule) -> float:
     return _of_first_steps(schedule)
 
 
+def simple_rate(rate: Fraction) -> Fraction:
+    """One within 3 % whose pattern of steps is short, and so quick to analyse."""
+    return Fraction(round(rate)) if rate > 20 else 1 / (1 / rate).limit_denominator(20)
+
+
 def _of_first_steps(schedule: Schedule) -> float:
     """For any other schedule: as if its first steps repeated."""
     assert schedule.size is not None
@@ -61,7 +67,9 @@ def _of_cycle(rounds: Sequence[Round], schedule: Solved) -> float:
     mixers = [
         kind.of(round_, size) for round_ in (_debiased(rounds, size) if needs_mass(schedule) else rounds)
     ]
-    if len(mixers) % rate.numerator:
+    if isinstance(schedule, LinkAware):
+        rate = simple_rate(rate)
+    elif len(mixers) % rate.numerator:
         rate = 1 / (1 / rate).limit_denominator(LONGEST_PATTERN)
     count = lcm(len(mixers), rate.numerator)
     return _of_period(mixers * (count // len(mixers)), gaps(count, rate), size)

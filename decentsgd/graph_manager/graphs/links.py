@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 import zlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ class Link(NamedTuple):
 
 
 def has_figures(graph: nx.Graph) -> bool:
-    return any(BANDWIDTH in data or LATENCY in data for _, _, data in graph.edges(data=True))
+    return any(BANDWIDTH in data or LATENCY in data for data in _attributes(graph))
 
 
 def links_of(graph: nx.Graph, default: Link | None = None) -> dict[Edge, Link]:
@@ -75,7 +75,7 @@ def carry_figures(source: nx.Graph, rank: Mapping[Any, int], loaded: nx.Graph) -
     others = set(str(source.graph.get(OTHERS, "")).split(", "))
     # GraphML may give a figure once, for all edges that do not have their own.
     common = source.graph.get("edge_default") or {}
-    for u, v, data in source.edges(data=True):
+    for u, v, data in source.edges(data=True) if common or any(_attributes(source)) else ():
         if data := {**common, **data}:
             others.update(map(str, data))
             add_link(loaded, rank[u], rank[v], {name: data[name] for name in FIGURES if name in data})
@@ -89,6 +89,11 @@ def carry_figures(source: nx.Graph, rank: Mapping[Any, int], loaded: nx.Graph) -
 def label_of(graph: nx.Graph, rank: int) -> str:
     """What the author of a loaded graph calls this rank."""
     return str(graph.nodes[rank].get(LABEL, rank))
+
+
+def _attributes(graph: nx.Graph) -> Iterator[dict[str, Any]]:
+    """Of the edges that have any. It is quick on the millions of a complete graph."""
+    return (data for _, neighbours in graph.adjacency() for data in filter(None, neighbours.values()))
 
 
 def _figure(name: str, value: Any) -> float | None:
