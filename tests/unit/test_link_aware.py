@@ -149,3 +149,9 @@ def text(content):
 def test_files_carry_the_figures_and_two_directions_keep_the_worse(write, tmp_path):
     write(cities(bandwidth_mbit=100.0, latency_ms=7.5), tmp_path / "net")
     assert link_aware(tmp_path / "net").links == {(0, 1): (2.5, 0), (1, 2): (100, 7.5)}
+
+
+def test_a_point_that_may_mark_thousands_is_not_guessed(tmp_path):
+    (tmp_path / "net").write_text("from;to;bandwidth_mbit;latency_ms\na;b;10.000;0,5\n")
+    with pytest.raises(InputError, match=r"line 2 .* the point in 10\.000 may mark thousands"):
+        link_aware(tmp_path / "net")

@@ -63,6 +63,14 @@ class LinkAware(Cycle):
         """The long-run mean."""
         return float(self.rate) * self._mean_round
 
+    @property
+    def spare_trips(self) -> float:
+        """How many more trips of a message would make its rounds a tenth longer, at most."""
+        latencies = (
+            max(self.links[u, v].latency_ms for u, v, _ in pairs) for (pairs,) in self._state["rounds"]
+        )
+        return 0.1 * sum(self.round_seconds) / max(sum(latencies) / 1e3, 1e-300)
+
     def paced(self, seconds: float | None, budget: float = 1.0) -> LinkAware:
         """The same rounds at another pace. Nothing is solved again."""
         rate = 0.0

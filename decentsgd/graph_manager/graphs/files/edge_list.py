@@ -20,6 +20,8 @@ from decentsgd.graph_manager.graphs.matchings import SPLIT
 MAX_COLUMNS = 100
 OTHER_SHAPES = "An adjacency matrix must be square, and an adjacency list must have the header of networkx"
 TWO_WAY = re.compile(r"\d+\s*(<->|--)\s*\d")
+#: Spreadsheets that separate by semicolons also write a thousand as 1.000.
+THOUSANDS = re.compile(r'(?=.*;)(?:.*;)?[ "]*([1-9]\d{0,2}\.\d00)[ "]*(;|$)')
 #: Names that columns have, and nodes do not.
 SURE_HEADINGS = [
     ("source", "target"),
@@ -139,5 +141,9 @@ def _check(row: Row, first: Row, numbered: bool, name: str) -> None:
         refuse(name, row, f"{reason}. {OTHER_SHAPES}")
     if any(isinstance(cell, int) and cell < 0 for cell in cells[:2]):
         refuse(name, row, "nodes count from 0 or 1")
+    if row.figures and (number := THOUSANDS.match(row.text)):
+        refuse(
+            name, row, f"the point in {number[1]} may mark thousands; write it with no separator, or no zeros"
+        )
     if cells[0] == cells[1]:
         refuse(name, row, f"a self-loop at node {cells[0]}; remove it, a rank always hears itself")
