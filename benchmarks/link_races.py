@@ -70,14 +70,15 @@ def distant_hosts(count: int, mbit: float) -> Hosts:
 
 
 def unequal_runners(graph: nx.Graph, suggested: dict[str, Any]) -> list[Runner]:
-    narrow = {"wire": "diff2", "overlap": True, "delay": 4}
-    aware = {"graph": graph, "comm_seconds": 0.012, "outer": Outer(0.7, 0.75, every=70), "drift": 0.02}
+    narrow = {"wire": "diff2", "overlap": True}
+    aware = {"graph": graph, "comm_seconds": 0.012, "outer": Outer(0.7, 0.8, every=60), "drift": 0.02}
     even = {"traffic": 0.0025, "budget": 1 / 26, "outer": Outer(0.7, 0.8), "drift": 0.2}
     return [
-        Runner(Given("link-aware", SUGGESTED, graph=graph, **suggested), 1, 1400),
-        Runner(Given("link-aware", "tuned", **narrow, **aware), 0.3, 1200),
-        Runner(Given("one-peer", "tuned", **narrow, **even), 1, 1200),
+        Runner(Given("link-aware", SUGGESTED, graph=graph, **suggested), 1, 2600),
+        Runner(Given("link-aware", "tuned", delay=8, **narrow, **aware), 0.3, 1300),
+        Runner(Given("one-peer", "tuned", delay=4, **narrow, **even), 1, 1500),
         Runner(DiLoCo(period=64, lr=0.7, momentum=0.85, bits=4), 0.3, 1400),
+        Runner(DiLoCo(period=100, lr=0.7, momentum=0.85, bits=4), 0.3, 1800),
         Runner(DiLoCo(period=100, lr=0.9, momentum=0.7), 0.45, 1400, 200),
         Runner(DDP(fp16=True), 1, 600, 3),
     ]
@@ -90,9 +91,10 @@ def distant_runners(graph: nx.Graph, suggested: dict[str, Any]) -> list[Runner]:
     local.family = "local SGD"
     return [
         Runner(Given("one-peer", SUGGESTED, **suggested), 1, 2000),
-        Runner(Given("all peers at once", "tuned", **everyone, **tuned), 1, 1200),
-        Runner(DiLoCo(period=32, lr=0.7, momentum=0.85, bits=4), 0.3, 1000),
-        Runner(DiLoCo(period=64, lr=0.7, momentum=0.85), 0.3, 1400),
+        Runner(Given("all peers at once", "tuned", **everyone, **tuned), 1, 1300),
+        Runner(DiLoCo(period=32, lr=0.7, momentum=0.85, bits=4), 0.3, 900),
+        Runner(DiLoCo(period=40, lr=0.7, momentum=0.85, bits=4), 0.3, 1100),
+        Runner(DiLoCo(period=64, lr=0.7, momentum=0.85), 0.3, 1500),
         Runner(local, 0.55, 1500),
         Runner(DDP(fp16=True), 1, 600, 6),
     ]
