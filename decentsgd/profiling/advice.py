@@ -56,10 +56,10 @@ def advise(
     else:
         bytes_a_step = sending_s / delay / max(s_per_byte, least_s_per_byte)
         options["traffic"] = traffic_share(bytes_a_step / ddp_bytes(values, len(graph)))
-        if delay > 1 and delay * options["traffic"] * ddp_bytes(values, len(graph)) > _bytes("diff2", values):
+        if waiting_s > (1 - BUSY) * step_s and delay * bytes_a_step > _bytes("diff2", values):
             # The bytes would allow a round before the last has arrived, so they go into a wider wire.
             budget = 1 / (delay * build_schedule(graph, schedule).matchings_per_step)
-            options["budget"] = float(f"{budget:.3g}")
+            options["budget"] = float(f"{budget:.3g}") if budget < 1 else None
     return {name: value for name, value in options.items() if value is not None}
 
 

@@ -28,9 +28,10 @@ def measure_link(time_train: TimeTrain, max_bytes: int) -> LinkCost:
     sweep runs from large to small, which spends the credit first, and a sample is a train of messages sent
     back to back, after a large untimed one that spends what was saved during the barrier before it.
     """
-    latency = min(time_train(_SMALL_SIZES[0], 1, 0) for _ in range(2))
+    # Not the smallest size: a ring all-reduce of fewer values than ranks skips some of its hops.
+    latency = min(time_train(1024, 1, 0) for _ in range(2))
     longest, far = latency + max(_LONGEST_MESSAGE_S, latency), latency > _TRAIN_S
-    sizes = [*_SMALL_SIZES, 1024]
+    sizes = [1024] if far else [*_SMALL_SIZES, 1024]
     while sizes[-1] < max_bytes:
         sizes.append(min(2 * sizes[-1], max_bytes))
         # The second try keeps one hiccup from ending the sweep early.

@@ -19,26 +19,26 @@ _FIRST_BYTES, _MOST_BYTES = 2**14, 2**25
 _PIECE_BYTES = 2**15
 _MARKS = 8
 _TRAIN_S, _TRAIN_TRIPS = 0.15, 3  # a train lasts so many seconds, and so many round trips
-_MOST_TRAINS, _STEADY = 10, 0.15
+_MOST_TRAINS, _STEADY = 12, 0.15
 
 
 def measure_pair(channel: Channel, peer: int) -> dict[str, float]:
     """The link's `latency_ms`, one way, and its `bandwidth_mbit` in the slower direction, with both busy.
 
     The bandwidth is the pace at which a train of messages arrives, so the latency has no part in it. Trains
-    grow until they last long enough and two agree. By then TCP's window is open, and a rate limiter has spent
+    grow until two in a row are long and agree. By then TCP's window is open, and a rate limiter has spent
     what it had saved up.
     """
     trip_s = _round_trip_s(channel, peer)
     wanted_s, size = max(_TRAIN_S, _TRAIN_TRIPS * trip_s), _FIRST_BYTES
     memory = torch.empty(2, _MOST_BYTES, dtype=torch.uint8, device="cpu")
-    cost = math.inf
+    before = math.inf
     for _ in range(_MOST_TRAINS):
-        before, cost = cost, _train(channel, peer, memory[:, :size])
+        cost = _train(channel, peer, memory[:, :size])
         enough = min(_MOST_BYTES, max(_FIRST_BYTES, int(wanted_s / cost)))
-        if enough < 1.5 * size and math.isclose(cost, before, rel_tol=_STEADY):
+        if (is_long := enough < 1.5 * size) and math.isclose(cost, before, rel_tol=_STEADY):
             break
-        size = min(enough, 4 * size)
+        size, before = min(enough, 4 * size), cost if is_long else math.inf
     return {"bandwidth_mbit": float(f"{8e-6 / cost:.3g}"), "latency_ms": float(f"{500 * trip_s:.3g}")}
 
 

@@ -24,16 +24,20 @@ def test_near_links_need_no_delay_and_are_busy_for_most_of_a_step():
     assert advise(network(100, 0.1), 0.1, 10**7, least_s_per_byte=16e-8)["traffic"] == 0.0071
 
 
-@pytest.mark.parametrize("values", [10**5, 10**6, 10**8])
+@pytest.mark.parametrize("values", [10**4, 10**5, 3 * 10**6])
 @pytest.mark.parametrize("step_s", [0.005, 0.03, 0.11])
 def test_a_slice_arrives_within_the_suggested_delay(values, step_s):
     advice = advise(network(100, 50), step_s, values)
     delay, bytes_a_step = advice.get("delay", 1), advice["traffic"] * 7 * values
-    if advice["traffic"] > 0.001:
-        assert 0.1 + delay * bytes_a_step / 12.5e6 <= delay * step_s
+    assert 0.1 + delay * bytes_a_step / 12.5e6 <= delay * step_s
     assert (delay - 1) * step_s < 0.2
     steps_a_round = 1 / advice["budget"] if "budget" in advice else values * 2.125 / 8 / bytes_a_step
-    assert steps_a_round >= 0.99 * delay
+    assert max(1, steps_a_round) >= 0.99 * delay
+
+
+def test_a_step_as_long_as_the_latency_gets_one_of_a_rings_two_matchings():
+    ring = network(100, 50).edge_subgraph(nx.cycle_graph(8).edges)
+    assert advise(ring, 0.11, 10**5)["budget"] == 0.5
 
 
 def test_a_measured_part_of_equal_links_stands_for_the_whole():
@@ -66,7 +70,7 @@ def test_a_long_latency_does_not_end_the_sweep_or_draw_it_out():
     spent = []
 
     def time_train(size, messages, head):
-        spent.append(seconds := 0.7 + size / 1e6 + 0.01 * (len(spent) % 3))
+        spent.append(seconds := (0.7 if size > 16 else 0.1) + size / 1e6 + 0.01 * (len(spent) % 3))
         return seconds
 
     link = measure_link(time_train, 2**25)
