@@ -27,6 +27,7 @@ MESSAGE_BYTES = 10**7
 RESNET_18_BYTES, STEP_S = 4 * 11_689_512, 0.025
 SPEEDS, ODDS = (100, 1000, 10_000), (2, 5, 3)
 OURS = "link-aware"
+METHODS = OURS, "planned", "MATCHA", "one-way ring", "two-way ring", "DiLoCo"
 
 
 def edge_times(graph: nx.Graph, message_bytes: float) -> np.ndarray:
@@ -238,11 +239,13 @@ def summed_up(times: Sequence[float]) -> str:
     return f"{statistics.mean(reached):.1f} ± {statistics.stdev(reached) / len(reached) ** 0.5:.1f}{missed}"
 
 
-def race(paths: Sequence[str], images: Images, accuracy: float, seeds: int) -> None:
+def race(paths: Sequence[str], images: Images, accuracy: float, seeds: int, names: Sequence[str]) -> None:
     rows, lines = [], []
     for path in paths:
         graph = read_network(path)
         for name, method in methods(graph).items():
+            if names and name not in names:
+                continue
             row = {"network": Path(path).stem, "ranks": len(graph), "method": name}
             rows.append(row := row | contest(method, images, len(graph), accuracy, seeds))
             settings = (f"{row[key]:.3g}" for key in AXES)
@@ -277,6 +280,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("networks", nargs="*", metavar="FILE")
     parser.add_argument("--only", choices=["disagreement", "race"])
+    parser.add_argument("--method", action="append", choices=METHODS, help="race only these")
     parser.add_argument("--draws", type=int, default=3, help="of the links' speeds, for each graph")
     parser.add_argument("--accuracy", type=float, default=80, help="in percent")
     parser.add_argument("--seeds", type=int, default=8)
@@ -288,4 +292,10 @@ if __name__ == "__main__":
     if options.only != "race":
         disagreement(options.draws)
     if options.only != "disagreement" and options.networks:
-        race(options.networks, Images(options.dataset, options.data_root), options.accuracy, options.seeds)
+        race(
+            options.networks,
+            Images(options.dataset, options.data_root),
+            options.accuracy,
+            options.seeds,
+            options.method,
+        )

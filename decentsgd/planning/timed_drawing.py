@@ -36,7 +36,7 @@ def _draw_links(axes: Any, graph: nx.Graph, report: dict[str, Any]) -> None:
     if edges:
         edges = sorted(edges, key=lambda edge: edge["uses_per_step"])
         uses, seconds = (np.array([edge[key] for edge in edges]) for key in ("uses_per_step", "seconds"))
-        widest = _WIDEST * min(1, 8 / np.sqrt(max(1, np.count_nonzero(uses))))
+        widest = _WIDEST * min(1, 8 / max(1, used.number_of_edges()) ** 0.5)
         lines = LineCollection(
             [places[edge["ranks"]] for edge in edges],
             array=seconds,

@@ -53,7 +53,7 @@ def test_a_slow_link_that_is_needed_is_used_rarely_and_a_needless_one_never(room
 
 def test_a_link_a_billion_times_slower_is_still_crossed():
     schedule = link_aware(two_rooms(slow=1e-6), seconds=1e6)
-    assert flaws(schedule) == [] and len(schedule.rounds) <= 240
+    assert flaws(schedule) == [] and len(schedule.rounds) <= 241
 
 
 @pytest.mark.parametrize(("seconds", "budget", "steps"), [(0.05, 1, 6000), (5, 0.5, 200), (5, 0, 9)])

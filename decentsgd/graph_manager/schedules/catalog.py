@@ -168,5 +168,5 @@ def _restore(state: dict[str, Any]) -> Solved:
     for whole in Rotation, Islands:
         if state["kind"] == whole.kind:
             return whole(state, [_restore(part) for part in state["parts"]])
-    replays = *(entry.replay for entry in CATALOG.values()), Matrices, LinkAware
+    replays: list[type[Solved]] = [*(entry.replay for entry in CATALOG.values()), Matrices, LinkAware]
     return {replay.kind: replay for replay in replays}[state["kind"]](state)

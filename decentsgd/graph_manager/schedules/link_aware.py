@@ -108,6 +108,6 @@ def build_link_aware(graphs: list[nx.Graph], message: Message, seed: int) -> Lin
 
 
 def positive(value: Any, name: str, example: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 1e-15 <= value <= 1e15:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 1e-15 <= float(value) <= 1e15:
         raise InputError(f"the {LINK_AWARE} schedule needs {name} above 0, such as {example}, not {value!r}")
     return float(value)

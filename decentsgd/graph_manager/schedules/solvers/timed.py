@@ -11,6 +11,7 @@ from operator import itemgetter
 
 import networkx as nx
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
 from decentsgd.errors import InputError
 from decentsgd.graph_manager.graphs.matchings import Edge, decompose
@@ -27,9 +28,8 @@ CEILINGS = 10
 THRIFTS = 0.5, 0.75, 0.25
 SWEEPS = 4
 SHORTEST_PERIOD = 60
-#: So that a period of a bearable length crosses every cut, no edge counts as more times faster than those
-#: that the graph cannot do without.
-WIDEST_RATIO = 1e4
+#: A period that leaves a slow cut uncrossed is doubled so often at most, and only while sweeps can afford it.
+DOUBLINGS = 2
 
 
 def timed_plan(graph: nx.Graph, seconds: Mapping[Edge, float]) -> list[list[Arc]]:
@@ -39,14 +39,12 @@ def timed_plan(graph: nx.Graph, seconds: Mapping[Edge, float]) -> list[list[Arc]
     planner = _TimedPlanner(HeavyMatchings(decompose(graph), len(graph)), seconds)
     count = max(planner.shortest_period(), SHORTEST_PERIOD)
     widest = min(len(graph) // 2, 2 * len(nx.maximal_matching(graph)))
-    while count * widest <= MAX_PAIRS:
-        if plan := planner.best([1.0] * count):
-            return [choice.pairs() for choice in plan]
-        count *= 2
-    raise InputError(
-        f"a plan for {graph.name} needs {count:,} matchings of up to {widest:,} pairs, and the limit is "
-        f"{MAX_PAIRS:,} pairs in all; use a graph with smaller hubs, or the fixed schedule"
-    )
+    if count * widest > MAX_PAIRS:
+        raise InputError(
+            f"a plan for {graph.name} needs {count:,} matchings of up to {widest:,} pairs, and the limit is "
+            f"{MAX_PAIRS:,} pairs in all; use a graph with smaller hubs, or the fixed schedule"
+        )
+    return [choice.pairs() for choice in planner.plan(count)]
 
 
 class _TimedPlanner(Planner):
@@ -55,7 +53,6 @@ class _TimedPlanner(Planner):
         self._times = np.zeros((self.size, self.size))
         self._times[tuple(np.transpose(list(seconds)))] = list(seconds.values())
         self._times = np.maximum(self._times, self._times.T)
-        self._times = np.maximum(self._times, _bottleneck(seconds) / WIDEST_RATIO)
         times = self._times[self.u, self.v]
         levels = np.geomspace(times.min(), times.max(), CEILINGS) * (1 + 1e-9)
         #: For each of a few ceilings, the edges that stay below it.
@@ -63,17 +60,34 @@ class _TimedPlanner(Planner):
         #: What a second is worth in disagreement, during a sweep.
         self._price_of_time = 0.0
 
-    def best(self, noise: list[float]) -> list[Choice] | None:
-        affordable = SWEEP_ENTRIES // (len(noise) * self.size**2)
-        if not self._connects(first := self._thrifty(len(noise), THRIFTS[0])):
-            return None
-        if not affordable:
-            return first
+    def plan(self, count: int) -> list[Choice]:
+        """The best period found, of at least ``count`` matchings."""
+        first = self._thrifty(count, THRIFTS[0])
+        for _ in range(DOUBLINGS):
+            if not self._connects(first) and 2 * count * self.size**2 <= SWEEP_ENTRIES:
+                first = self._thrifty(count := 2 * count, THRIFTS[0])
+        if not (affordable := SWEEP_ENTRIES // (count * self.size**2)):
+            return self._bridged(first)
         others = THRIFTS[1 : affordable // SWEEPS] if len(self._below) > 1 else ()
-        plans = filter(self._connects, [first, *(self._thrifty(len(noise), thrift) for thrift in others)])
-        return min(
-            (self._refined(plan, noise, min(SWEEPS, affordable)) for plan in plans), key=itemgetter(0)
-        )[1]
+        plans = map(self._bridged, [first, *(self._thrifty(count, thrift) for thrift in others)])
+        refined = (self._refined(plan, [1.0] * len(plan), min(SWEEPS, affordable)) for plan in plans)
+        return min(refined, key=itemgetter(0))[1]
+
+    def _bridged(self, plan: list[Choice]) -> list[Choice]:
+        """With matchings added for the fastest edges that connect it, so that no rank is left out."""
+        groups, times = DisjointSet(range(self.size)), self._times[self.u, self.v]
+        for choice in plan:
+            for u, v, _ in choice.pairs():
+                groups.merge(u, v)
+        needed, plan = np.zeros(len(times), dtype=bool), list(plan)
+        for edge in np.argsort(times, kind="stable") if groups.n_subsets > 1 else ():
+            needed[edge] = groups.merge(int(self.u[edge]), int(self.v[edge]))
+        while needed.any():
+            # Edges that are no slower ride along for free.
+            edges = self._matchings.choose(self.size * needed + 1.0 * (times <= times[needed].max()))
+            plan.append(Choice(self.u[edges], self.v[edges], np.full(len(edges), 0.5)))
+            needed[edges] = False
+        return plan
 
     def _thrifty(self, count: int, thrift: float) -> list[Choice]:
         """Two periods of the matchings that gain the most for their time. The first only warms up."""
@@ -102,9 +116,3 @@ class _TimedPlanner(Planner):
         time = np.mean([self._times[choice.u, choice.v].max() for choice in plan])
         self._price_of_time = self.size * disagreement / time
         return disagreement * time, covariance
-
-
-def _bottleneck(seconds: Mapping[Edge, float]) -> float:
-    """The time of the slowest edge that the graph cannot stay connected without."""
-    graph = nx.Graph((u, v, {"weight": time}) for (u, v), time in seconds.items())
-    return max(data["weight"] for _, _, data in nx.minimum_spanning_edges(graph))
