@@ -14,11 +14,14 @@ from decentsgd.graph_manager.graphs.files.directions import listed
 from decentsgd.graph_manager.graphs.files.rows import Row, has_numbers, refuse
 from decentsgd.graph_manager.graphs.labels import NUMBER
 from decentsgd.graph_manager.graphs.limits import check_nodes
+from decentsgd.graph_manager.graphs.links import FIGURES, add_link
 from decentsgd.graph_manager.graphs.matchings import SPLIT
 
 MAX_COLUMNS = 100
 OTHER_SHAPES = "An adjacency matrix must be square, and an adjacency list must have the header of networkx"
 TWO_WAY = re.compile(r"\d+\s*(<->|--)\s*\d")
+#: Spreadsheets that separate by semicolons also write a thousand as 1.000.
+THOUSANDS = re.compile(r'(?=.*;)(?:.*;)?[ "]*([1-9]\d{0,2}\.\d00)[ "]*(;|$)')
 #: Names that columns have, and nodes do not.
 SURE_HEADINGS = [
     ("source", "target"),
@@ -59,7 +62,7 @@ def parse_edge_list(rows: list[Row], name: str) -> nx.Graph:
         u, v = row.cells[:2]
         if split and graph.has_edge(u, v) and graph[u][v][SPLIT] != row.matching:
             refuse(name, row, "this edge is in an earlier matching too; keep it in one")
-        graph.add_edge(u, v, **({SPLIT: row.matching} if split else {}))
+        add_link(graph, u, v, {**row.figures, SPLIT: row.matching} if split else row.figures)
         arcs += [(u, v), (v, u)] if TWO_WAY.match(row.text) else [(u, v)]
     return listed(arcs, graph)
 
@@ -100,7 +103,14 @@ def _picked(row: Row, columns: list[int], names: list[str]) -> Row:
         return row._replace(cells=[])
     cells = row.cells + [""] * len(names)
     matching = cells[names.index(SPLIT)] if SPLIT in names else row.matching
-    return row._replace(cells=[cells[column] for column in columns], matching=matching)
+    figures = {
+        figure: cell
+        for figure in FIGURES
+        for name, cell in zip(names, cells, strict=False)
+        if name == figure.replace("_", "") and cell != ""
+    }
+    ends = [cells[column] for column in columns]
+    return row._replace(cells=ends, matching=matching, figures=figures or row.figures)
 
 
 def _without_titles(rows: list[Row], name: str) -> list[Row]:
@@ -131,5 +141,9 @@ def _check(row: Row, first: Row, numbered: bool, name: str) -> None:
         refuse(name, row, f"{reason}. {OTHER_SHAPES}")
     if any(isinstance(cell, int) and cell < 0 for cell in cells[:2]):
         refuse(name, row, "nodes count from 0 or 1")
+    if row.figures and (number := THOUSANDS.match(row.text)):
+        refuse(
+            name, row, f"the point in {number[1]} may mark thousands; write it with no separator, or no zeros"
+        )
     if cells[0] == cells[1]:
         refuse(name, row, f"a self-loop at node {cells[0]}; remove it, a rank always hears itself")
