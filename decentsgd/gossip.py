@@ -53,6 +53,8 @@ class Gossip:
         optimizer: the model's optimizer, or a list of them. It lets rules see gradients and learning rates.
         traffic: the most that a rank sends, as a share of DDP's bytes. It chooses `budget`, `wire`, `outer`
             and `drift` where they are not given, so that DDP's learning rate works unchanged.
+        comm_seconds: the seconds that a step spends on its rounds, on average, by the `bandwidth_mbit` and
+            `latency_ms` of the graph's edges. It implies the link-aware schedule. `traffic` may lower it.
         budget: the fraction of the schedule's full traffic, from 0 to 1, which is the default.
         algorithm: a built-in rule's name, or an Algorithm.
         overlap: exchange in the background.
@@ -81,6 +83,7 @@ class Gossip:
         *,
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         traffic: float | None = None,
+        comm_seconds: float | None = None,
         budget: float | None = None,
         algorithm: str | Algorithm = "mix",
         overlap: bool = False,
@@ -123,12 +126,14 @@ class Gossip:
                 outer=outer,
                 drift=drift,
                 traffic=traffic,
+                comm_seconds=comm_seconds,
                 budget=budget,
                 seed=seed,
                 average_every=average_every,
                 piece_bytes=piece_bytes,
                 delay=delay,
             )
+            given.schedule_for(schedule)
             options = given.maths() | {"piece_bytes": str(piece_bytes), "broadcast": str(bool(broadcast))}
             options["site"] = sites.describe_site(site, given.rule, survive)
             return given, optimizers, {name: [value] for name, value in options.items()}
@@ -138,7 +143,7 @@ class Gossip:
         self._nodes = nodes = sites.find_nodes(site, model, channel)
         nodes.require_same_model(model, _START)
         given = replace(given, stripes=nodes.stripes)
-        schedule = given.rule.usual_schedule if schedule is None else schedule
+        schedule = given.schedule_for(schedule)
         with nodes.explaining():
             self._itinerary = itinerary = Itinerary(nodes, graph, schedule, budget, given.seed)
         choice = channel.from_first(

@@ -8,7 +8,6 @@ from torch.optim import SGD, Optimizer
 
 from decentsgd.engine import traffic
 from decentsgd.engine.itinerary import Itinerary
-from decentsgd.engine.layout import lay_out
 from decentsgd.engine.settings import Settings
 from decentsgd.engine.stability import QuasiGlobal, is_stable
 from decentsgd.errors import InputError
@@ -37,13 +36,24 @@ def choose(
     qgm, summary, warnings = _quasi_global(optimizers), None, []
     if getattr(model, "_tied_across_stages", False) and len(itinerary.members) > 1:
         _require_ties_kept(given)
+    if given.comm_seconds and not (given.rule.wrappable and "wire_dtype" in given.rule.supports):
+        warnings.append(
+            f"comm_seconds counts one model a round; if {type(given.rule).__name__} sends more or less than "
+            "that, its steps take longer or shorter"
+        )
+
+    def solve(settings: Settings, budget: float) -> Schedule:
+        if not itinerary.is_link_aware:
+            return itinerary.solve(budget)
+        return itinerary.solve_for(traffic.message_of(settings, model), given.comm_seconds, budget)
+
     if given.traffic is None:
-        schedule = itinerary.solve(1.0 if given.budget is None else given.budget)
+        schedule = solve(given, 1.0 if given.budget is None else given.budget)
         _require_suited(given, schedule)
         settings = given.fitted_to(schedule)
     else:
         is_sgd = all(isinstance(each, SGD | QGM) for each in optimizers)
-        spender = traffic.Spender(lay_out(model), itinerary.solve, is_sgd, qgm)
+        spender = traffic.Spender(model, solve, is_sgd, qgm)
         settings, schedule = spender.choose(given, may_set_budget=itinerary.is_named)
         _require_suited(settings, schedule)
         share = spender.share(settings, schedule) + (1 / given.average_every if given.average_every else 0)
@@ -94,6 +104,7 @@ def _require_ties_kept(given: Settings) -> None:
     """Each stage mixes its own copy of a tied weight, at another place among other neighbours in memory."""
     causes = {
         "traffic": given.traffic,
+        "comm_seconds, which paces each stage by its own size,": given.comm_seconds,
         f"the {given.wire} wire": not build_wire(given.wire).elementwise,
         "streaming (overlap with outer, drift or delay)": given.streams,
     }

@@ -19,14 +19,22 @@ from decentsgd.graph_manager import (
     Round,
     Schedule,
     Solved,
-    build_schedule,
     fingerprint,
     load_graphs,
     restore_schedule,
 )
+from decentsgd.graph_manager.graphs.links import FIGURES, describe_links, links_of
 from decentsgd.graph_manager.graphs.loading import pack_graph
-from decentsgd.graph_manager.schedules.catalog import is_directed, is_name, solve
+from decentsgd.graph_manager.schedules.catalog import (
+    checked_budget,
+    is_directed,
+    is_link_aware,
+    is_name,
+    rebuilt,
+    solve,
+)
 from decentsgd.graph_manager.schedules.given import is_matrix, load_matrices
+from decentsgd.graph_manager.schedules.link_aware import LinkAware, Message, build_link_aware
 from decentsgd.graph_manager.schedules.matrices import Matrices
 
 T = TypeVar("T")
@@ -71,12 +79,14 @@ class Itinerary:
         self._node = nodes.index
         #: Whether the schedule is built here, and so at any budget.
         self.is_named = schedule is None or isinstance(schedule, str) or is_matrix(schedule)
+        self.is_link_aware = is_link_aware(schedule)
 
         def load() -> dict[str, list[str]]:
             sources = graph if isinstance(graph, list | tuple) else [graph]
             directed = is_directed(schedule)
             described = self._once(
-                ("graphs", seed, directed, *map(_key, sources)), lambda: self._load(graph, directed)
+                ("graphs", seed, directed, self.is_link_aware, *map(_key, sources)),
+                lambda: self._load(graph, directed),
             )
             self._graphs = self._shared[described]
             self._given, kind = self._once(("schedule", _key(schedule)), lambda: self._read(schedule))
@@ -92,6 +102,11 @@ class Itinerary:
     def solve(self, budget: float) -> Schedule:
         """The schedule at this budget, or the user's own. Only the first rank calls it."""
         return solve(self._graphs, self._given, budget, self._seed) if self.is_named else self.schedule
+
+    def solve_for(self, message: Message, seconds: float | None, budget: float) -> Schedule:
+        """`solve` for the link-aware schedule."""
+        rounds = self._once(message, lambda: build_link_aware(self._graphs, message, self._seed))
+        return rounds.paced(seconds, checked_budget(budget))
 
     def offer(self, schedule: Schedule) -> dict[str, Any] | None:
         """From the first rank's solution, what the others need to `settle` on it."""
@@ -112,6 +127,8 @@ class Itinerary:
         elif self.is_named:
             self.schedule = self._shared["solution"]
         self.identity = self._once(("identity", id(self.schedule)), lambda: _identity(self.schedule))
+        if isinstance(self.schedule, LinkAware) and not self.is_named:  # else the model and the wire say it
+            self.identity += f" for messages of {self.schedule.message.bytes:.0f} bytes"
         del self._graphs, self._given, self._shared  # a complete graph is far larger than its schedule
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -135,7 +152,9 @@ class Itinerary:
             for whole in self.schedule.graphs:
                 graph = nx.empty_graph(len(alive))
                 graph.add_edges_from(
-                    (nodes[u], nodes[v]) for u, v in whole.edges if u in nodes and v in nodes
+                    (nodes[u], nodes[v], {name: data[name] for name in FIGURES if name in data})
+                    for u, v, data in whole.edges(data=True)
+                    if u in nodes and v in nodes
                 )
                 graphs.append(graph)
             if (parts := nx.number_connected_components(nx.compose_all(graphs))) > 1:
@@ -159,6 +178,8 @@ class Itinerary:
         described = tuple(
             f"{g.name or 'one'} with {g.size()} edges ({_fingerprint(pack_graph(g), len(g))})" for g in graphs
         )
+        if self.is_link_aware:
+            described += tuple(describe_links(links_of(graph)) for graph in graphs)
         self._shared.setdefault(described, graphs)
         return described
 
@@ -216,12 +237,8 @@ class Itinerary:
         return Links(*links, paired)
 
 
-def _one_or_all(graphs: list[nx.Graph]) -> Any:
-    return graphs if len(graphs) > 1 else graphs[0]
-
-
 def _like(old: Schedule, graphs: list[nx.Graph]) -> Any:
-    return build_schedule(_one_or_all(graphs), old.name, budget=old.budget, seed=old.seed).state_dict()
+    return rebuilt(old, graphs).state_dict()
 
 
 def _key(source: Any) -> Hashable:
@@ -258,4 +275,6 @@ def _identity(schedule: Schedule) -> str:
         content = digest([schedule.pushes, *(round_.arcs for round_ in schedule.rounds)])
         return f"the mixing matrix {content} at budget {schedule.budget:g}"
     graphs = ", ".join(_fingerprint(each, schedule.size or 0) for each in packed)
+    if isinstance(schedule, LinkAware):
+        graphs += f"; {describe_links(schedule.links)}; {schedule.seconds} s a step"
     return f"{schedule.name} at budget {schedule.budget:g} with seed {schedule.seed} on graph ({graphs})"

@@ -20,6 +20,8 @@ from decentsgd.errors import InputError
 from decentsgd.exchange.wires import WIRES, build_wire
 from decentsgd.graph_manager import Schedule, whole_number
 from decentsgd.graph_manager.analysis.pace import rounds_to_mix, steps_between_talks
+from decentsgd.graph_manager.schedules.catalog import is_link_aware
+from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE, LinkAware, positive
 
 OPTIMIZER_HOOKS = ("before_optimizer_step", "after_optimizer_step")
 LEAST_TRAFFIC = 0.001
@@ -40,6 +42,7 @@ class Settings:
     seed: int = 0
     budget: float | None = None
     traffic: float | None = None
+    comm_seconds: float | None = None
     outer: Outer | None = None
     drift: float | None = None
     delay: int | None = None
@@ -67,12 +70,29 @@ class Settings:
         needs_copies = self.streams or self.wrapped_rule()._has_own("after_rounds")
         return _LONGEST_SLICE if needs_copies and self.rule.elementwise else None
 
+    def schedule_for(self, named: Any) -> Any:
+        """The schedule that was named, or the one that these settings imply."""
+        if named is None:
+            return LINK_AWARE if self.comm_seconds else self.rule.usual_schedule
+        if self.comm_seconds and not is_link_aware(named):
+            raise InputError(
+                f"comm_seconds needs the schedule {LINK_AWARE!r}, by name; leave one of them out"
+            )
+        if is_link_aware(named) and not (self.comm_seconds or self.traffic):
+            raise InputError(f"the {LINK_AWARE} schedule needs comm_seconds, the seconds a step, or traffic")
+        return named
+
     def fitted_to(self, schedule: Schedule) -> Settings:
         if not (self.streams or self.outer or self.drift):
             return self
         spacing, cycle = steps_between_talks(schedule), rounds_to_mix(schedule)
         cycle *= max(1, round(self.outer_steps / (cycle * spacing)))
-        return replace(self, cycle=cycle, turns=min(round(spacing), _MOST_TURNS) if self.streams else 1)
+        turns = min(round(spacing), _MOST_TURNS) if self.streams else 1
+        if isinstance(schedule, LinkAware):  # each further slice would pay the latency again
+            turns = int(
+                min(turns, (schedule.message.trips + schedule.spare_trips) / build_wire(self.wire).trips)
+            )
+        return replace(self, cycle=cycle, turns=max(turns, 1))
 
     def wrapped_rule(self) -> Algorithm:
         rule = WithDrift(self.rule, self.drift) if self.drift else self.rule
@@ -85,6 +105,7 @@ class Settings:
             "algorithm": identity.describe(self.rule),
             "overlap": str(self.overlap),
             "traffic": str(self.traffic),
+            "comm_seconds": str(self.comm_seconds),
             "wire_dtype": str(types.get(self.wire or "", self.wire)),
             "average_every": str(self.average_every),
             "seed": str(self.seed),
@@ -107,6 +128,7 @@ def checked(
     outer: Any,
     drift: Any,
     traffic: Any,
+    comm_seconds: Any,
     budget: Any,
     seed: Any,
     average_every: Any,
@@ -125,6 +147,7 @@ def checked(
         seed=whole_number(seed, "seed", least=0),
         budget=budget,
         traffic=_number(traffic, "traffic", LEAST_TRAFFIC, 1),
+        comm_seconds=None if comm_seconds is None else positive(comm_seconds, "comm_seconds", "0.05"),
         outer=outer,
         drift=_number(drift, "drift", 0, math.inf),
         average_every=_count(average_every, "average_every", 1),

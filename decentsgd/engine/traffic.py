@@ -5,18 +5,23 @@ message in most steps, down to two bits. Outer momentum and drift correction the
 noisy mixing loses. The constants were tuned on an image task with SGD and a text task with AdamW.
 """
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
+from torch import nn
+
 from decentsgd.algorithms import Outer
-from decentsgd.engine.layout import Slot
+from decentsgd.engine.layout import lay_out
 from decentsgd.engine.settings import Settings
+from decentsgd.engine.sharding import local
 from decentsgd.engine.slices import cut
 from decentsgd.engine.stability import QuasiGlobal, is_stable
 from decentsgd.errors import InputError
 from decentsgd.exchange.wires import build_wire
 from decentsgd.graph_manager import Schedule
 from decentsgd.graph_manager.analysis.pace import messages_per_step, steps_between_talks
+from decentsgd.graph_manager.schedules.link_aware import LinkAware, Message
 
 #: The outer step, and the factor on the user's rate that goes with it: for SGD, and for other optimizers.
 OUTER, _SGD_FACTOR = Outer(0.7, 0.85), 0.3
@@ -32,12 +37,17 @@ _SOLVES = 8
 
 
 class Spender:
-    """`solve` gives the schedule at a budget, or the user's own if the budget may not be set."""
+    """`solve` gives the schedule for settings at a budget, or the user's own if the budget may not be set."""
 
     def __init__(
-        self, slots: Sequence[Slot], solve: Callable[[float], Schedule], is_sgd: bool, qgm: QuasiGlobal | None
+        self,
+        model: nn.Module,
+        solve: Callable[[Settings, float], Schedule],
+        is_sgd: bool,
+        qgm: QuasiGlobal | None,
     ) -> None:
-        self._slots, self._solve, self._is_sgd, self._qgm = slots, solve, is_sgd, qgm
+        self._model, self._slots = model, lay_out(model)
+        self._solve, self._is_sgd, self._qgm = solve, is_sgd, qgm
 
     def choose(self, given: Settings, may_set_budget: bool) -> tuple[Settings, Schedule]:
         """The best of the settings that are stable, and its schedule."""
@@ -48,7 +58,7 @@ class Spender:
                 f"an exact average every {given.average_every} steps sends more than "
                 f"traffic={given.traffic:g} allows by itself; raise one of them"
             )
-        full = self._solve(1.0 if given.budget is None else given.budget)
+        full = self._solve(replace(given, drift=_DRIFT), 1.0 if given.budget is None else given.budget)
         free = may_set_budget and given.budget is None
         wires = [given.wire] if given.wire else self._wires(given.fitted_to(full), full, allowed, free)
         plans: dict[str | None, tuple[Settings, Schedule]] = {}
@@ -87,10 +97,17 @@ class Spender:
 
     def _wires(self, settings: Settings, full: Schedule, allowed: float, free: bool) -> list[str | None]:
         """The wire of first choice, then others that may be stable where it is not."""
-        wires, messages = list(_RELAXATION), messages_per_step(full)
-        wanted = min(messages, _OFTEN_ENOUGH) if free else messages
+        wires = list(_RELAXATION)
+        messages = dict.fromkeys(wires, messages_per_step(full))
+        if isinstance(full, LinkAware):  # a narrower wire fits more rounds into its seconds
+            for wire in wires:
+                message = message_of(replace(settings, wire=wire, drift=_DRIFT), self._model)
+                messages[wire] = messages_per_step(full.carrying(message))
+        enough = _OFTEN_ENOUGH * min(1.0, max(messages.values()))
         for index, wire in enumerate(wires):  # noqa: B007
-            if wanted * self._message_share(replace(settings, wire=wire), full.size or 1) <= allowed:
+            wanted = min(messages[wire], _OFTEN_ENOUGH) if free else messages[wire]
+            share = self._message_share(replace(settings, wire=wire), full.size or 1)
+            if wanted * share <= allowed and messages[wire] >= enough:
                 break
         return wires[index::-1][: 3 if free else 1]
 
@@ -98,7 +115,9 @@ class Spender:
         self, settings: Settings, schedule: Schedule, allowed: float | None
     ) -> tuple[Settings, Schedule]:
         """Lower the budget until the bytes fit. A solver spends a budget only roughly in proportion."""
-        budget = schedule.budget
+        budget, sliced = schedule.budget, replace(settings, drift=_DRIFT)
+        if isinstance(schedule, LinkAware):  # its rounds depend on the wire
+            schedule = self._solve(sliced, budget)
         for attempt in range(_SOLVES):
             settings = settings.fitted_to(schedule)
             share = self.share(replace(settings, drift=_DRIFT), schedule)  # which decides how it is sliced
@@ -107,12 +126,14 @@ class Spender:
             ):
                 break
             budget = min(1.0, float(f"{budget * allowed / share * (0.999 - 0.01 * attempt):.4g}"))
-            schedule = self._solve(budget)
+            schedule = self._solve(sliced, budget)
         return replace(settings, budget=budget), schedule
 
     def _accelerated(self, settings: Settings, schedule: Schedule, caution: int) -> Settings:
         """Each step of `caution` gives something up: the raised weights, half the momentum, then all."""
         rare = self._message_share(settings, schedule.size or 1) > (settings.traffic or 1)
+        if settings.comm_seconds and messages_per_step(schedule) < _OFTEN_ENOUGH:
+            rare = True
         outer, factor = (OUTER, _SGD_FACTOR) if self._is_sgd else (_ADAPTIVE_OUTER, _ADAPTIVE_FACTOR)
         if settings.outer is not None:
             outer, factor = settings.outer, min(1.0, (1 - settings.outer.momentum) / settings.outer.lr)
@@ -132,11 +153,26 @@ class Spender:
         ).fitted_to(schedule)
 
 
+def message_of(settings: Settings, model: nn.Module) -> Message:
+    """What a round sends over a link. A rank's slices follow one another, so each pays the latency."""
+    slots = lay_out(model)
+    wire, types = build_wire(settings.wire), {slot.buffer: slot.dtype.to_real() for slot in slots}
+    slices = cut(slots, settings.longest_slice, 1, settings.stripes)
+    sent = sum(wire.bytes_for(part.stop - part.start, types[part.buffer]) for part in slices)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    # The other shards of a site's model cross the same link.
+    shards = sum(p.numel() for p in trained) / max(1, sum(local(p).numel() for p in trained))
+    in_a_row = max(Counter(part.stripe for part in slices).values(), default=1)
+    return Message(max(sent * shards, 1.0), wire.trips * in_a_row)
+
+
 def summary(settings: Settings, schedule: Schedule, share: float) -> str:
     parts = [
         f"the {settings.wire or 'full'} wire",
         f"budget {schedule.budget:.3g} (a round every {steps_between_talks(schedule):.3g} steps)",
     ]
+    if isinstance(schedule, LinkAware):
+        parts.append(f"{schedule.seconds_per_step:.3g} s of rounds a step")
     if outer := settings.outer:
         period = f"{outer.every} steps" if outer.every else f"{settings.cycle} rounds"
         momentum = f"{outer.momentum:g}" + f" (reached in step {outer.warmup})" * bool(outer.warmup)

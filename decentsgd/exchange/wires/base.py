@@ -14,6 +14,8 @@ class Wire(ABC):
     elementwise = True
     #: Whether it needs every link to go both ways.
     two_way = False
+    #: The messages of one exchange that wait for one another, and so each pay the latency.
+    trips = 1
     #: The share of a difference's energy that is lost, however small the difference is.
     miss = 0.0
 

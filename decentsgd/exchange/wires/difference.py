@@ -18,6 +18,7 @@ _MISS = {2: 0.43, 3: 0.185, 4: 0.064, 5: 0.021, 6: 0.007, 7: 0.002, 8: 0.001}
 class Difference(Wire):
     elementwise = False
     two_way = True
+    trips = 2  # the probes, and then the codes
 
     def __init__(self, bits: int) -> None:
         self._lattice = Lattice(bits)

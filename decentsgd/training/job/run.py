@@ -23,7 +23,7 @@ from decentsgd.training import signals
 from decentsgd.training.exits import BAD_INPUT, DONE, FAILED, STOPPED, print_error
 from decentsgd.training.job import evaluation, health, snapshots, summaries
 from decentsgd.training.job.batches import Deal, Dealer, dealer_for, seed_generators
-from decentsgd.training.job.clock import ModelledClock
+from decentsgd.training.job.clock import ModelledClock, modelled_links
 from decentsgd.training.job.console import Console
 from decentsgd.training.job.learners import Batch, build_learner
 from decentsgd.training.job.ledger import Ledger
@@ -86,6 +86,7 @@ class Run:
         self._prunes = world.local_rank == 0 or options.survive
         rule = self._everywhere(lambda: building.build_rule(options))
         schedule = self._everywhere(lambda: building.build_schedule(options, graph))
+        links = self._once(lambda: modelled_links(options, graph))
 
         self.folder = RunFolder(options.out, options.resume, channel)
         self.local_resources.callback(self.folder.close)
@@ -137,7 +138,7 @@ class Run:
         gossip = self.method.asynchronous
         self._pace = Pace(gossip, self.progress, self.dealer.steps) if gossip else None
         self._counted_bytes = self.method.combiner.bytes_sent
-        self._clock = ModelledClock(options, self.method.combiner, channel.group)
+        self.clock = ModelledClock(options, self.method.combiner, channel.group, links)
         self._announce(parameters)
 
     def see_through(self) -> int:
@@ -222,7 +223,7 @@ class Run:
             with self._timed("comm_s"):
                 stop_asked = vote.after_step(progress.step, self._wants_to_stop())
             if self.options.models_time:
-                self._clock.count_step(progress.step - 1, progress.tally)
+                self.clock.count_step(progress.step - 1, progress.tally)
             self.console.advance(progress, self.last_step, self.method.take_notes())
             yield stop_asked
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from decentsgd.cores import usable_cores
 from decentsgd.formatting import counted, size_text
 from decentsgd.graph_manager import connected_after
+from decentsgd.graph_manager.schedules.link_aware import LinkAware
 from decentsgd.training.job.progress import key_of
 from decentsgd.training.options.command_line import show
 from decentsgd.training.options.declared import Options
@@ -40,6 +41,8 @@ def header(run: Run, name: str, parameters: int) -> str:
         )
         if options.sites:
             rows["ranks"] += f", in {counted(gossip.schedule.size or 1, 'site')}"
+        if isinstance(gossip.schedule, LinkAware):
+            rows["gossip"] += f", {gossip.schedule.seconds_per_step:.3g} s of rounds a step"
         if gossip.algorithm.uses_loss:
             rows["gossip"] += f", leader step every {options.leader_every}"
         if gossip.route:
@@ -70,7 +73,7 @@ def header(run: Run, name: str, parameters: int) -> str:
         rows["modelled"] = (
             f"{options.compute_ms or 0:g} ms of compute a step; links of {speed} and "
             f"{options.latency_ms or 0:g} ms latency"
-        )
+        ) + ", and the graph's own link figures where it has them" * bool(run.clock.links)
     rows["output"] = str(run.folder.path)
     return "\n".join(f"{key:<9}{text}" for key, text in rows.items())
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import networkx as nx
 import torch
@@ -18,6 +18,7 @@ from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
 from decentsgd.engine.traffic import OUTER
 from decentsgd.errors import InputError
+from decentsgd.exchange.wires import build_wire
 from decentsgd.factories import call_factory, is_factory, load_factory
 from decentsgd.gossip import Gossip
 from decentsgd.training.job.learners import Learner
@@ -42,6 +43,15 @@ class Combiner(Protocol):
     def close(self) -> None: ...
 
 
+class Departures(NamedTuple):
+    #: In their order, each with the number of values that it carries.
+    rounds: list[tuple[graph_manager.Round, int]]
+    #: How often a round pays the latency.
+    trips: int
+    #: The steps after which streamed slices are awaited.
+    delay: int | None
+
+
 class QuietGossip(Gossip):
     """Keeps what it has to say, for the run to print."""
 
@@ -49,6 +59,15 @@ class QuietGossip(Gossip):
 
     def _announce(self, choice: str | None, cautions: list[str]) -> None:
         self.notes += tuple(cautions)
+
+    def departures(self, t: int) -> Departures:
+        """What step t, which has just been taken, has sent. Afterwards `bytes_sent` counts it."""
+        settings = self._settings
+        self._engine.timing.changes()  # this waits for what is in flight, and applies nothing
+        parts = self._engine.slices
+        rounds = [(each, p.stop - p.start) for p in parts for each in self.schedule.rounds_at(t + p.lead)]
+        delay = min(settings.delay or 1, settings.turns) if settings.streams else None
+        return Departures(rounds, build_wire(settings.wire).trips, delay)
 
 
 @dataclass(frozen=True)
@@ -153,6 +172,7 @@ def build_method(
         schedule,
         optimizer=optimizer,
         traffic=options.traffic,
+        comm_seconds=options.comm_seconds,
         budget=record["budget"] if named else None,
         algorithm=rule,
         overlap=options.overlap,

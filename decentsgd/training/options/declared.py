@@ -13,6 +13,7 @@ from decentsgd.algorithms import RULES
 from decentsgd.errors import InputError
 from decentsgd.exchange.wires import WIRES
 from decentsgd.graph_manager import SCHEDULES
+from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
 from decentsgd.training.methods import BASELINES
 from decentsgd.training.options import asynchronous, values
 from decentsgd.training.options.goals import Goal
@@ -122,6 +123,15 @@ class Options:
         f"who talks in each step: {', '.join(SCHEDULES)}, a mixing matrix's file or package.module:factory "
         "(default: the rule's own, or else one-peer on a complete graph, otherwise planned)",
         GOSSIP | RESIZABLE,
+    )
+    comm_seconds: float | None = _flag(
+        None,
+        "SECONDS",
+        values.positive,
+        "the time that a step spends on exchanges, on average, by the bandwidth_mbit and latency_ms of the "
+        "graph's edges; it implies --schedule link-aware",
+        THRIFT,
+        "{} s a step",
     )
     budget: float = _flag(
         1.0, "B", values.share, "fraction of the schedule's full traffic, from 0 to 1", THRIFT
@@ -334,7 +344,8 @@ class Options:
         defaults = {**defaults, **(task.defaults if task else {})}
         if "adam" in given.get("optimizer", "") and "adam" not in defaults.get("optimizer", ""):
             defaults["lr"] = 0.001
-        chosen = {**defaults, **given}
+        implied = {"schedule": LINK_AWARE} if given.get("comm_seconds") else {}
+        chosen = {**defaults, **implied, **given}
         for name in ASSIGNMENTS:
             chosen[name] = tuple(sorted(dict(chosen.get(name, ())).items()))
         for name, read in task.readers.items() if task else ():
@@ -376,6 +387,12 @@ class Options:
         cases = [
             (rule and not rule.uses_loss, "leader_every", f"{algorithm}, which uses no loss"),
             (self.graph == "complete", "rotate", "on the complete graph, whose copies are all the same"),
+            (self.schedule != LINK_AWARE, "comm_seconds", f"without --schedule {LINK_AWARE}"),
+            (
+                self.schedule == LINK_AWARE,
+                "rotate",
+                f"with --schedule {LINK_AWARE}, which plans for one network",
+            ),
             (not self.overlap, "delay", "without --overlap"),
             (baseline, gossip, f"{algorithm}, which does not gossip"),
             (
@@ -403,6 +420,10 @@ class Options:
         if self.resume and self.out is None:
             raise InputError("--resume needs --out, the folder of the run to continue")
         asynchronous.check(self)
+        if self.gossips and self.schedule == LINK_AWARE and not (self.comm_seconds or self.traffic):
+            raise InputError(
+                f"--schedule {LINK_AWARE} needs --comm-seconds, the seconds a step, or --traffic"
+            )
         if staged and self.convex:
             raise InputError(f"--task {self.task} has one vector for a model, which --stages cannot cut")
         if staged and self.models_time:

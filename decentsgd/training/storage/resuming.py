@@ -16,6 +16,8 @@ from decentsgd.errors import InputError
 from decentsgd.factories import is_factory
 from decentsgd.formatting import counted
 from decentsgd.graph_manager import SCHEDULES
+from decentsgd.graph_manager.graphs.links import describe_links, links_of
+from decentsgd.graph_manager.schedules.catalog import is_link_aware
 from decentsgd.training.options.command_line import show
 from decentsgd.training.options.declared import FREE, RESIZABLE, Options, Trait, flag, having
 from decentsgd.training.storage.checkpoints import Checkpoints, Manifest, folder_name
@@ -70,6 +72,8 @@ def identify_inputs(options: Options, graph: nx.Graph | None, fingerprint: str) 
     if graph is not None and os.path.isfile(os.path.expanduser(options.graph)):
         edges = sorted(sorted(edge) for edge in graph.edges)
         inputs["graph"] = f"a file of {len(edges)} edges with checksum {zlib.crc32(repr(edges).encode()):08x}"
+        if is_link_aware(options.schedule):
+            inputs["graph"] += f" and {describe_links(links_of(graph))}"
     elif graph is not None:
         inputs["graph"] = options.graph
     return inputs
