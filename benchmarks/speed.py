@@ -18,6 +18,8 @@ BENCHMARKS = {
     "training_step": "--steps 1 --rounds 1 --rate 10gbit",
     "time_to_accuracy": "--ranks 2 --rate 10gbit --goal 60 --cap 1 --ddp-cap 1",
     "race": "--ranks 2 --rate 1gbit --steps 50 --goal 60",
+    "site_traffic": "--site-ranks 2 --rounds 2",
+    "link_figures": "",
     "diloco_check": "",
     "stragglers": "--ranks 2 --steps 8 --compute-ms 2",
     "asynchronous": "--seconds 0.5",

@@ -200,7 +200,7 @@ class Engine:
         buffers = self.flat.parameters
         self.mixer.prepare(buffers)
         self.slices = self.nodes.carried(
-            cut(self.flat.slots, settings.longest_slice, settings.turns, settings.stripes)
+            cut(self.flat.slots, settings.longest_slice, settings.turns, settings.stripes, settings.delay)
         )
         self.timing = Blocking(runner, buffers, self.slices)
         if settings.streams:

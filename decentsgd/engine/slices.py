@@ -47,13 +47,20 @@ class Slice:
 
 
 def cut(
-    slots: Sequence[Slot], longest: int | None, turns: int, stripes: Sequence[Fraction] = WHOLE
+    slots: Sequence[Slot],
+    longest: int | None,
+    turns: int,
+    stripes: Sequence[Fraction] = WHOLE,
+    delay: int | None = None,
 ) -> list[Slice]:
-    """Cut the buffers into slices of at most `longest` values and one stripe, spread over `turns` steps."""
+    """Cut the buffers into slices of at most `longest` values and one stripe, spread over `turns` steps.
+
+    Slices travel one after another and each pays the latency, so one leaves only every `delay` steps.
+    """
     lengths = buffer_lengths(slots)
     total, slices, passed = sum(lengths), list[Slice](), 0
     for buffer, length in enumerate(lengths):
-        count = max(1, min(round(turns * length / total), length // _SHORTEST))
+        count = max(1, min(round(turns // (delay or 1) * length / total), length // _SHORTEST))
         if longest is not None:
             count *= -(-length // (count * longest))
         edges = [length * k // count // _ALIGNMENT * _ALIGNMENT for k in range(count)] + [length]

@@ -90,7 +90,7 @@ class Spender:
 
     def _message_share(self, settings: Settings, ranks: int) -> float:
         wire, types = build_wire(settings.wire), {slot.buffer: slot.dtype.to_real() for slot in self._slots}
-        slices = cut(self._slots, settings.longest_slice, settings.turns, settings.stripes)
+        slices = cut(self._slots, settings.longest_slice, settings.turns, settings.stripes, settings.delay)
         ddp = 2 * (ranks - 1) / ranks * 4 * sum(part.stop - part.start for part in slices)
         sent = sum(wire.bytes_for(part.stop - part.start, types[part.buffer]) for part in slices)
         return sent / ddp if ddp else 0.0

@@ -79,8 +79,9 @@ def test_outer_momentum_drift_and_streaming(comm, parts, delay):
     late = {"overlap": True, "delay": delay} if delay else {}
     with Gossip(model, optimizer=optimizer, budget=0.3, **late, **parts) as gossip:
         train(gossip, model, optimizer, comm.rank, 4, 25)
-    count = 3 if delay else 1  # a round every 3.3 steps, so three slices take turns
-    for lead, columns in enumerate(np.split(np.arange(length), count)):
+    # A round every 3.3 steps: room for three slices, or with a longer delay for one, in the middle.
+    leads = {0: [0], 1: [0, 1, 2]}.get(delay, [1])
+    for lead, columns in zip(leads, np.split(np.arange(length), len(leads)), strict=True):
         X = reference(gossip.schedule, 4, 25, length, columns, lead, delay, cycle=2, **parts)
         np.testing.assert_allclose(model.x.detach()[columns], X[comm.rank], rtol=0, atol=1e-11)
 

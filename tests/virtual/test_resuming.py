@@ -160,7 +160,7 @@ def resumed_states(states, **options):
 def test_the_drift_correction_carries_over_into_other_slices_and_the_outer_momentum_does_not():
     options = {"drift": 0.1, "outer": Outer(0.7, 0.5)}
     states = saved(4, **options)
-    said, now = resumed_states(states, **options, **STREAMED)
+    said, now = resumed_states(states, **options, **STREAMED | {"delay": 1})
     assert said.endswith("and the drift correction; the outer momentum was reset")
     for old, new in zip(states, now, strict=True):
         (whole,), parts = old["algorithm"], new["algorithm"]

@@ -126,7 +126,7 @@ def _labelled(rows: list[Row]) -> Matrix | None:
     by_label = {row.cells[0]: row.cells[1:] for row in body}
     if len(header.cells) > size + 1 or len(by_label) != size or by_label.keys() != set(labels):
         return None
-    if len(header.cells) > size and isinstance(header.cells[0], int):
+    if len(header.cells) > size and header.cells[0] != "" and math.isfinite(_number(header.cells[0])):
         return None  # the corner holds a number, so this is a row of entries
     if len(header.cells) == size and any(len(cells) != size for cells in by_label.values()):
         return None
