@@ -6,6 +6,7 @@ import sys
 
 import networkx as nx
 
+from decentsgd.commands import BAD_INPUT, DONE, print_error
 from decentsgd.errors import InputError
 from decentsgd.graph_manager import load_graph
 from decentsgd.graph_manager.graphs.links import has_figures
@@ -33,9 +34,9 @@ def main(argv: list[str]) -> int:
         with working("plan"):
             _plan(options)
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    return 0
+        print_error(str(error))
+        return BAD_INPUT
+    return DONE
 
 
 def _plan(options: argparse.Namespace) -> None:

@@ -7,13 +7,13 @@ import sys
 from collections.abc import Callable, Sequence
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from decentsgd.comm.launch import launcher_rank
+from decentsgd.commands import BAD_INPUT, Parser, explained, print_error
 from decentsgd.errors import InputError
 from decentsgd.graph_manager import SCHEDULES
 from decentsgd.training.options import values
-from decentsgd.training.options.command_line import explained
 from decentsgd.training.options.declared import FLAGS, flag
 from decentsgd.training.tasks import TASKS
 
@@ -21,10 +21,7 @@ from decentsgd.training.tasks import TASKS
 _AS_IN_TRAIN = ("model", "dataset", "data_root", "classes", "batch_size", "optimizer", "amp", "device")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}; see --help")
-
+class _Parser(Parser):
     def print_help(self, file: Any = None) -> None:
         if launcher_rank() == 0:
             super().print_help(file)
@@ -103,8 +100,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         if launcher_rank() != 0:
             return 0  # a launcher may end the job at the first failure, before rank 0 has said why
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        print_error(str(error))
+        return BAD_INPUT
 
     from decentsgd.profiling.command import run
 

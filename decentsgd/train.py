@@ -6,9 +6,9 @@ import sys
 
 from decentsgd import training
 from decentsgd.comm.launch import launcher_rank
+from decentsgd.commands import BAD_INPUT, FAILED, INTERRUPTED, print_error
 from decentsgd.errors import InputError, PeerTimeout
 from decentsgd.training import signals
-from decentsgd.training.exits import BAD_INPUT, FAILED, INTERRUPTED, print_error
 from decentsgd.world import leave
 
 

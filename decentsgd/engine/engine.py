@@ -17,7 +17,7 @@ from decentsgd.engine.overlapped import Overlapped
 from decentsgd.engine.rounds import RoundRunner, Turn
 from decentsgd.engine.settings import OPTIMIZER_HOOKS, Settings, needs_optimizer
 from decentsgd.engine.sharding import local
-from decentsgd.engine.slices import Slice, cut
+from decentsgd.engine.slices import Slice
 from decentsgd.engine.streamed import Streamed
 from decentsgd.engine.timing import Blocking
 from decentsgd.exchange.mixer import Mixer
@@ -199,9 +199,7 @@ class Engine:
         self.flat = self.nodes.flatten(self._model, self.mixer.allocate)
         buffers = self.flat.parameters
         self.mixer.prepare(buffers)
-        self.slices = self.nodes.carried(
-            cut(self.flat.slots, settings.longest_slice, settings.turns, settings.stripes, settings.delay)
-        )
+        self.slices = self.nodes.carried(settings.slices(self.flat.slots))
         self.timing = Blocking(runner, buffers, self.slices)
         if settings.streams:
             self.timing = Streamed(runner, buffers, self.slices, self.mixer.worker(), settings.delay or 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -15,7 +16,8 @@ from decentsgd import algorithms
 from decentsgd.algorithms import Algorithm, Outer, identity
 from decentsgd.algorithms.drift import WithDrift
 from decentsgd.algorithms.outer import WithOuter
-from decentsgd.engine.slices import WHOLE
+from decentsgd.engine.layout import Slot
+from decentsgd.engine.slices import WHOLE, Slice, cut
 from decentsgd.errors import InputError
 from decentsgd.exchange.wires import WIRES, build_wire
 from decentsgd.graph_manager import Schedule, whole_number
@@ -64,11 +66,11 @@ class Settings:
         needs_it = self.traffic or self.delay or build_wire(self.wire).two_way
         return self.overlap and bool(needs_it or self.wrapped_rule()._has_own("after_rounds"))
 
-    @property
-    def longest_slice(self) -> int | None:
-        """Short slices bound the copies that streaming and `after_rounds` need, but change some rules."""
+    def slices(self, slots: Sequence[Slot]) -> list[Slice]:
+        """Short ones bound the copies that streaming and `after_rounds` need, but change some rules."""
         needs_copies = self.streams or self.wrapped_rule()._has_own("after_rounds")
-        return _LONGEST_SLICE if needs_copies and self.rule.elementwise else None
+        longest = _LONGEST_SLICE if needs_copies and self.rule.elementwise else None
+        return cut(slots, longest, self.turns, self.stripes, self.delay)
 
     def schedule_for(self, named: Any) -> Any:
         """The schedule that was named, or the one that these settings imply."""

@@ -15,7 +15,6 @@ from decentsgd.algorithms import Outer
 from decentsgd.engine.layout import lay_out
 from decentsgd.engine.settings import Settings
 from decentsgd.engine.sharding import local
-from decentsgd.engine.slices import cut
 from decentsgd.engine.stability import QuasiGlobal, is_stable
 from decentsgd.errors import InputError
 from decentsgd.exchange.wires import build_wire
@@ -90,7 +89,7 @@ class Spender:
 
     def _message_share(self, settings: Settings, ranks: int) -> float:
         wire, types = build_wire(settings.wire), {slot.buffer: slot.dtype.to_real() for slot in self._slots}
-        slices = cut(self._slots, settings.longest_slice, settings.turns, settings.stripes, settings.delay)
+        slices = settings.slices(self._slots)
         ddp = 2 * (ranks - 1) / ranks * 4 * sum(part.stop - part.start for part in slices)
         sent = sum(wire.bytes_for(part.stop - part.start, types[part.buffer]) for part in slices)
         return sent / ddp if ddp else 0.0
@@ -157,7 +156,7 @@ def message_of(settings: Settings, model: nn.Module) -> Message:
     """What a round sends over a link. A rank's slices follow one another, so each pays the latency."""
     slots = lay_out(model)
     wire, types = build_wire(settings.wire), {slot.buffer: slot.dtype.to_real() for slot in slots}
-    slices = cut(slots, settings.longest_slice, 1, settings.stripes)
+    slices = replace(settings, turns=1).slices(slots)
     sent = sum(wire.bytes_for(part.stop - part.start, types[part.buffer]) for part in slices)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # The other shards of a site's model cross the same link.

@@ -20,6 +20,7 @@ from decentsgd import data, models
 from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
 from decentsgd.comm.launch import launcher_rank
+from decentsgd.commands import print_error
 from decentsgd.errors import InputError
 from decentsgd.factories import load_factory
 from decentsgd.graph_manager import build_schedule, load_graph
@@ -55,7 +56,7 @@ def run(options: Namespace) -> int:
                 channel.from_first(partial(_report_links, options, world, plan, graph, measured), _WHAT)
     except InputError as error:
         if launcher_rank() == 0:
-            print(f"error: {error}", file=sys.stderr, flush=True)
+            print_error(str(error))
         leave(2)
     return 0
 

@@ -4,24 +4,18 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
+from decentsgd.commands import BAD_INPUT, DONE, Parser, print_error
 from decentsgd.errors import InputError
 from decentsgd.plotting import pyplot, save_figure
 from decentsgd.reporting import curves, formats, table
 from decentsgd.reporting.groups import groups_of
 from decentsgd.reporting.runs import read_run, runs_in
 from decentsgd.reporting.view import AXES, Axis, choose
-from decentsgd.training.exits import BAD_INPUT, DONE, print_error
 
 _KEY = """\
 Results are the averaged model's; own: the mean of the ranks' own models. ±: standard deviation over seeds.
 Times leave out evaluation. sent: by all ranks. waiting: share of the time spent in communication."""
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(message.removeprefix("argument "))
 
 
 def main(argv: Sequence[str]) -> int:
@@ -40,8 +34,8 @@ def check_flags(flags: Sequence[str]) -> None:
         pyplot()
 
 
-def _parser(add_help: bool = True) -> _Parser:
-    parser = _Parser(
+def _parser(add_help: bool = True) -> Parser:
+    parser = Parser(
         prog="python -m decentsgd.report",
         description="Compare runs of decentsgd.train, finished or not, in a table and a plot.",
         epilog=_KEY,

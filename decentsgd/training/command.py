@@ -16,10 +16,10 @@ from decentsgd.comm.attaching import attach
 from decentsgd.comm.group import Group
 from decentsgd.comm.launch import launched_count, launcher_rank
 from decentsgd.comm.local.launch import VirtualLaunch
+from decentsgd.commands import BAD_INPUT, DONE, FAILED, STOPPED, print_error
 from decentsgd.errors import InputError
 from decentsgd.formatting import counted
 from decentsgd.training import signals, sweep
-from decentsgd.training.exits import BAD_INPUT, DONE, FAILED, STOPPED, print_error
 
 if TYPE_CHECKING:
     import networkx as nx

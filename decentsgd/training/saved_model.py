@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from decentsgd import world
+from decentsgd.commands import BAD_INPUT, DONE, print_error
 from decentsgd.errors import InputError
-from decentsgd.training.exits import BAD_INPUT, DONE, print_error
 from decentsgd.training.options.command_line import read_flags, wants_help
 from decentsgd.training.options.declared import Options, flag
 from decentsgd.training.storage.config import read_config

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from decentsgd.comm.agreement import Agreement
 from decentsgd.comm.group import Group
+from decentsgd.commands import BAD_INPUT, DONE, FAILED, STOPPED, print_error
 from decentsgd.errors import Explained
 from decentsgd.formatting import counted
 from decentsgd.training import signals
-from decentsgd.training.exits import BAD_INPUT, DONE, FAILED, STOPPED, print_error
 
 if TYPE_CHECKING:
     from decentsgd.training.options.command_line import Request

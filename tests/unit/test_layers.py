@@ -18,7 +18,7 @@ LAYERS = [
     {"algorithms", "world"},
     {"exchange", "data"},
     {"comm", "graph_manager", "models", "optim", "cuts", "cores"},
-    {"factories", "formatting", "plotting", "storage", "topologies"},
+    {"commands", "factories", "formatting", "plotting", "storage", "topologies"},
     {"errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
@@ -63,6 +63,7 @@ def test_only_the_mpi_group_knows_mpi4py():
             "from decentsgd import graph_manager, plan, profile, report, train",
             "torch",
         ),
+        ("from decentsgd import gossip, graph_manager", "scipy.sparse"),  # only the first rank solves
         (
             "[__import__(m.name) for m in pkgutil.walk_packages(decentsgd.__path__, 'decentsgd.')]",
             "mpi4py.MPI",

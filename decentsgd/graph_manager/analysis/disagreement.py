@@ -13,7 +13,7 @@ from functools import reduce
 from math import lcm
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator, cg
+import scipy
 
 from decentsgd.graph_manager.analysis.weights import keeps_mean, needs_mass
 from decentsgd.graph_manager.schedules.base import SAMPLED_STEPS, Schedule, Solved
@@ -112,8 +112,8 @@ def _of_matcha(schedule: Matcha) -> float:
         variance = laplacians.sandwich(x, alpha**2 * p / scale * (1 - p))
         return flat - (vectors.T @ variance @ vectors / root).ravel()
 
-    operator = LinearOperator((root.size, root.size), apply, dtype=float)
+    operator = scipy.sparse.linalg.LinearOperator((root.size, root.size), apply, dtype=float)
     noise = (np.eye(size - 1) / root).ravel()
     # The trace is the inner product below, whose error is the square of the solver's.
-    solution, _ = cg(operator, noise, rtol=1e-4)
+    solution, _ = scipy.sparse.linalg.cg(operator, noise, rtol=1e-4)
     return max(0.0, float(noise @ solution / scale - (size - 1)) / size)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import networkx as nx
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import dijkstra, laplacian
+import scipy
 
 from decentsgd.graph_manager.analysis.disagreement import steady_disagreement
 from decentsgd.graph_manager.graphs.matchings import decompose, has_own_split, is_complete
@@ -38,7 +38,7 @@ def facts(graph: nx.Graph) -> dict[str, Any]:
     else:
         adjacency = nx.to_numpy_array(graph, weight=None)
         diameter, matchings = _diameter(adjacency), len(decompose(graph))
-        lambda2 = float(np.linalg.eigvalsh(laplacian(adjacency))[1])
+        lambda2 = float(np.linalg.eigvalsh(scipy.sparse.csgraph.laplacian(adjacency))[1])
     return {
         "name": graph.name,
         "ranks": size,
@@ -53,6 +53,7 @@ def facts(graph: nx.Graph) -> dict[str, Any]:
 
 def _diameter(adjacency: np.ndarray) -> int:
     # A few sources at a time, so that progress can be told in between.
-    links = sparse.csr_matrix(adjacency)
+    links = scipy.sparse.csr_matrix(adjacency)
     batches = np.array_split(np.arange(links.shape[0]), links.shape[0] // 64 + 1)
-    return int(max(dijkstra(links, indices=batch).max() for batch in counting(batches, "diameter, part")))
+    from_batch = partial(scipy.sparse.csgraph.dijkstra, links)
+    return int(max(from_batch(indices=batch).max() for batch in counting(batches, "diameter, part")))

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
+import scipy
 
 from decentsgd.errors import InputError
 from decentsgd.graph_manager.analysis.sampling import WINDOW, as_array, asked, window
@@ -27,7 +27,7 @@ class Reach(NamedTuple):
 
     first_talk: int | None
     steps: int
-    groups: DisjointSet
+    groups: scipy.cluster.hierarchy.DisjointSet
 
 
 def connected_after(schedule: Schedule) -> int | None:
@@ -112,7 +112,7 @@ def _shares(rounds: Sequence[Round], size: int) -> np.ndarray:
 def _follow(schedule: Schedule) -> Reach:
     if (size := schedule.size) is None:
         raise InputError(f"{type(schedule).__name__} does not know the number of ranks; set its `size`")
-    groups, first_talk, t = DisjointSet(range(size)), None, -1
+    groups, first_talk, t = scipy.cluster.hierarchy.DisjointSet(range(size)), None, -1
     if size == 1:
         return Reach(None, 0, groups)
     for t, round_ in schedule.first_uses() if isinstance(schedule, Solved) else _new_rounds(schedule):

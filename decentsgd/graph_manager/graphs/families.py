@@ -8,8 +8,7 @@ from collections.abc import Callable
 
 import networkx as nx
 import numpy as np
-from scipy.sparse.csgraph import minimum_spanning_tree
-from scipy.spatial.distance import pdist, squareform
+import scipy
 
 from decentsgd.errors import InputError
 from decentsgd.graph_manager.graphs.limits import check_edges
@@ -74,9 +73,10 @@ def geometric(size: int, generator: random.Random, radius: float | None) -> nx.G
         raise InputError(f"the radius of geometric must be above 0, not {radius:g}")
 
     def draw() -> nx.Graph:
-        distances = squareform(pdist([(generator.random(), generator.random()) for _ in range(size)]))
+        points = [(generator.random(), generator.random()) for _ in range(size)]
+        distances = scipy.spatial.distance.squareform(scipy.spatial.distance.pdist(points))
         usual = math.sqrt(2 * math.log(size) / (math.pi * size))
-        reach = radius or max(usual, minimum_spanning_tree(distances).max())
+        reach = radius or max(usual, scipy.sparse.csgraph.minimum_spanning_tree(distances).max())
         edges = np.argwhere(np.triu(distances <= reach, 1))
         check_edges(len(edges), f"geometric:{reach:g} on {size:,} ranks")
         graph = nx.empty_graph(size)

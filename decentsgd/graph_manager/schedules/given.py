@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import networkx as nx
 import numpy as np
-from scipy import sparse
+import scipy
 
 from decentsgd.errors import InputError
 from decentsgd.graph_manager.graphs.files.mixing import read_matrices
@@ -69,11 +69,11 @@ def _depth(source: Any) -> int:
     return len(getattr(source, "shape", ()))
 
 
-def _square(source: Any, name: str) -> sparse.coo_array:
+def _square(source: Any, name: str) -> scipy.sparse.coo_array:
     if hasattr(source, "detach"):  # a tensor, of any device, type and layout
         source = source.detach().cpu().to_dense().tolist()
     try:
-        matrix = source if sparse.issparse(source) else np.asarray(source)
+        matrix = source if scipy.sparse.issparse(source) else np.asarray(source)
         if matrix.dtype.kind not in "biufO":
             raise TypeError
         matrix = matrix.astype(float)
@@ -82,7 +82,7 @@ def _square(source: Any, name: str) -> sparse.coo_array:
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.shape[0]:
         raise InputError(f"{name} must be square, with a row for each rank, but its shape is {matrix.shape}")
     check_nodes(matrix.shape[0], name)
-    entries = sparse.coo_array(matrix)
+    entries = scipy.sparse.coo_array(matrix)
     entries.sum_duplicates()
     entries.eliminate_zeros()
     for k in np.flatnonzero(~np.isfinite(entries.data)):
@@ -93,7 +93,7 @@ def _square(source: Any, name: str) -> sparse.coo_array:
     return entries
 
 
-def _wrong_sum(matrices: list[sparse.coo_array], names: list[str], axis: int) -> str | None:
+def _wrong_sum(matrices: list[scipy.sparse.coo_array], names: list[str], axis: int) -> str | None:
     for matrix, name in zip(matrices, names, strict=True):
         sums = matrix.sum(axis)
         for k in np.flatnonzero(np.abs(sums - 1) > TOLERANCE):
@@ -101,6 +101,6 @@ def _wrong_sum(matrices: list[sparse.coo_array], names: list[str], axis: int) ->
     return None
 
 
-def _arcs(matrix: sparse.coo_array) -> list[Arc]:
+def _arcs(matrix: scipy.sparse.coo_array) -> list[Arc]:
     entries = sorted(zip(matrix.col.tolist(), matrix.row.tolist(), matrix.data.tolist(), strict=True))
     return [arc for arc in entries if arc[0] != arc[1]]

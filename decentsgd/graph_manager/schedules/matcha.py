@@ -10,7 +10,7 @@ from typing import Any
 
 import networkx as nx
 import numpy as np
-from scipy import optimize
+import scipy
 
 from decentsgd.errors import InputError
 from decentsgd.graph_manager.graphs.matchings import decompose
@@ -113,7 +113,7 @@ def best_weight(laplacians: Laplacians, probabilities: np.ndarray) -> tuple[floa
     def excess(alpha: float) -> float:
         return float(np.linalg.eigvalsh(alpha**2 * square - 2 * alpha * mean - shift)[-1])
 
-    best = optimize.minimize_scalar(
+    best = scipy.optimize.minimize_scalar(
         excess, bounds=(0, largest), method="bounded", options={"xatol": 1e-7 * largest}
     )
     return float(best.x), max(0.0, float(1 + scale * best.fun))

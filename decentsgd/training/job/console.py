@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from decentsgd.comm.agreement import Agreement
 from decentsgd.comm.mpi.launcher import launcher_process
-from decentsgd.training.exits import print_error
+from decentsgd.commands import print_error
 from decentsgd.training.job.progress import Progress
 
 SECONDS_BETWEEN_LINES = 10.0

@@ -17,10 +17,10 @@ from decentsgd import storage
 from decentsgd.comm import devices
 from decentsgd.comm.agreement import Agreement
 from decentsgd.comm.group import Group
+from decentsgd.commands import BAD_INPUT, DONE, FAILED, STOPPED, print_error
 from decentsgd.data.across_ranks import alone
 from decentsgd.errors import Disconnected, Failure, InputError, NonFinite, PeerTimeout
 from decentsgd.training import signals
-from decentsgd.training.exits import BAD_INPUT, DONE, FAILED, STOPPED, print_error
 from decentsgd.training.job import evaluation, health, snapshots, summaries
 from decentsgd.training.job.batches import Deal, Dealer, dealer_for, seed_generators
 from decentsgd.training.job.clock import ModelledClock, modelled_links

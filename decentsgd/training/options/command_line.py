@@ -6,11 +6,12 @@ import argparse
 import difflib
 import importlib.util
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from decentsgd.commands import Parser, explained
 from decentsgd.errors import InputError
 from decentsgd.factories import is_factory
 from decentsgd.training.options import config_file, original
@@ -47,25 +48,8 @@ class Experiment:
     report: list[str] | None = None
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(message.removeprefix("argument "))
-
-
-def explained(read: Callable[[str], Any]) -> Callable[[str], Any]:
-    """argparse replaces the text of a ValueError with its own, and keeps that of an ArgumentTypeError."""
-
-    def wrapper(word: str) -> Any:
-        try:
-            return read(word)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return wrapper
-
-
-def _parser() -> tuple[_Parser, list[str]]:
-    parser = _Parser(
+def _parser() -> tuple[Parser, list[str]]:
+    parser = Parser(
         prog="python -m decentsgd.train",
         usage="[mpirun -np N] %(prog)s [flags]",
         description=DESCRIPTION,

@@ -1,4 +1,4 @@
-"""The options of `train`: their defaults, their help, and the checks that need neither torch nor MPI."""
+"""The options of `train`: their defaults and their help. Reading them needs neither torch nor MPI."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from decentsgd.exchange.wires import WIRES
 from decentsgd.graph_manager import SCHEDULES
 from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
 from decentsgd.training.methods import BASELINES
-from decentsgd.training.options import asynchronous, values
+from decentsgd.training.options import combinations, values
 from decentsgd.training.options.goals import Goal
 from decentsgd.training.tasks import TASKS
 
@@ -359,7 +359,7 @@ class Options:
         for name, reason in options.without_effect().items():
             if name in given:
                 raise InputError(f"{flag(name)} has no effect {reason}; leave it out")
-        options._check_combinations()
+        combinations.check(options)
         return options
 
     @property
@@ -380,78 +380,7 @@ class Options:
 
     def without_effect(self) -> dict[str, str]:
         """The options that this combination does not use, each with the reason."""
-        algorithm = f"with --algorithm {self.algorithm}"
-        gossip = " ".join(having(GOSSIP))
-        whole, baseline, rule = self.stages == 1, BASELINES.get(self.algorithm), RULES.get(self.algorithm)
-        task = TASKS.get(self.task)
-        cases = [
-            (rule and not rule.uses_loss, "leader_every", f"{algorithm}, which uses no loss"),
-            (self.graph == "complete", "rotate", "on the complete graph, whose copies are all the same"),
-            (self.schedule != LINK_AWARE, "comm_seconds", f"without --schedule {LINK_AWARE}"),
-            (
-                self.schedule == LINK_AWARE,
-                "rotate",
-                f"with --schedule {LINK_AWARE}, which plans for one network",
-            ),
-            (not self.overlap, "delay", "without --overlap"),
-            (baseline, gossip, f"{algorithm}, which does not gossip"),
-            (
-                baseline and not baseline.thrifty,
-                "traffic algorithm_option",
-                f"{algorithm}, which has no settings",
-            ),
-            (self.steps, "epochs", "with --steps"),
-            (self.steps and not self.eval_every, "until", "with --steps and no --eval-every"),
-            (not self.virtual, _MODELLING, "without --virtual, since real ranks measure their time"),
-            (task, task.unused if task else "", f"with --task {self.task}"),
-            ("adam" in self.optimizer, "momentum nesterov", f"with --optimizer {self.optimizer}"),
-            (self.momentum == 0, "nesterov", "with --momentum 0"),
-            (self.lr_schedule != "step", "lr_milestones", "without --lr-schedule step"),
-            (self.warmup_epochs == 0, "warmup_from", "without --warmup-epochs"),
-            (whole, "microbatches pipeline_schedule balance", "without --stages of 2 or more"),
-            (whole and self.algorithm != "ddp", "backend", "without --stages or --algorithm ddp"),
-            (whole and not self.gossips and self.algorithm != "ddp", "plan", f"{algorithm} and no --stages"),
-        ]
-        unused = {name: reason for applies, names, reason in cases if applies for name in names.split()}
-        return unused | asynchronous.unused(self, having(GOSSIP))
-
-    def _check_combinations(self) -> None:
-        staged = self.stages > 1
-        if self.resume and self.out is None:
-            raise InputError("--resume needs --out, the folder of the run to continue")
-        asynchronous.check(self)
-        if self.gossips and self.schedule == LINK_AWARE and not (self.comm_seconds or self.traffic):
-            raise InputError(
-                f"--schedule {LINK_AWARE} needs --comm-seconds, the seconds a step, or --traffic"
-            )
-        if staged and self.convex:
-            raise InputError(f"--task {self.task} has one vector for a model, which --stages cannot cut")
-        if staged and self.models_time:
-            raise InputError("the modelled time knows no pipelines; leave out --stages, or its flags")
-        baseline = BASELINES.get(self.algorithm)
-        if staged and baseline and not baseline.stages:
-            raise InputError(
-                f"--algorithm {self.algorithm} cannot be cut into --stages; use allreduce or a gossip rule"
-            )
-        if self.sites and self.models_time:
-            raise InputError("the modelled time knows no sites; leave out --sites, or its flags")
-        if self.sites and self.survive:
-            raise InputError("--survive cannot go with --sites: each rank carries a part of its site's model")
-        if self.survive and staged:
-            raise InputError("--survive cannot go with --stages: a pipeline needs every one of its stages")
-        if self.survive and baseline and not baseline.survives:
-            raise InputError(
-                f"--survive cannot go with --algorithm {self.algorithm}, which needs every rank in every "
-                "step; use allreduce or a gossip rule"
-            )
-        if self.algorithm == "powersgd" and self.amp == "fp16":
-            raise InputError(
-                "--amp fp16 would put one rank's overflow into powersgd's error memory; use bf16"
-            )
-        if self.balance is not None and len(self.balance) != self.stages:
-            raise InputError(f"--balance lists {len(self.balance)} stages but --stages is {self.stages}")
-        if self.warmup_epochs and self.warmup_from >= self.lr:
-            raise InputError(f"--warmup-from {self.warmup_from} must be below --lr {self.lr}")
+        return combinations.without_effect(self, having(GOSSIP))
 
     def record(self) -> dict[str, Any]:
         """The options as JSON values. Those that this combination does not use are None."""
@@ -474,7 +403,6 @@ class Options:
 
 FLAGS = [field for field in dataclasses.fields(Options) if field.metadata]
 ASSIGNMENTS = ("algorithm_option", "task_option")
-_MODELLING = "compute_ms link_mbit latency_ms"
 
 
 def having(trait: Trait) -> list[str]:

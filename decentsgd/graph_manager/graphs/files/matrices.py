@@ -8,7 +8,7 @@ from typing import Any
 
 import networkx as nx
 import numpy as np
-from scipy import io, sparse
+import scipy
 
 from decentsgd.graph_manager.graphs.files.directions import listed
 from decentsgd.graph_manager.graphs.limits import check_edges, check_nodes
@@ -17,7 +17,7 @@ from decentsgd.graph_manager.graphs.limits import check_edges, check_nodes
 def from_matrix(matrix: Any, labels: Sequence[Hashable] = ()) -> nx.Graph:
     """Every entry but zero is an edge. Raises ValueError for what is no adjacency matrix."""
     _check_shape(matrix.shape)
-    entries = sparse.coo_array(matrix if sparse.issparse(matrix) else matrix.astype(complex))
+    entries = scipy.sparse.coo_array(matrix if scipy.sparse.issparse(matrix) else matrix.astype(complex))
     entries.sum_duplicates()
     entries.eliminate_zeros()
     nodes = labels or range(matrix.shape[0])
@@ -28,7 +28,7 @@ def from_matrix(matrix: Any, labels: Sequence[Hashable] = ()) -> nx.Graph:
     for row in entries.row[entries.row == entries.col]:
         raise ValueError(f"the matrix has a self-loop at node {nodes[row]}; set its diagonal to 0")
     links = entries.astype(bool).tocsr()
-    edges = sparse.triu(links + links.T)
+    edges = scipy.sparse.triu(links + links.T)
     check_edges(edges.nnz, "the matrix")
     one_way = edges.nnz * 2 != links.nnz
     graph = nx.empty_graph(nodes, nx.DiGraph if one_way else nx.Graph)
@@ -64,7 +64,7 @@ def read_matrix_market(text: str) -> nx.Graph:
 
 
 def sparse_from_npz(data: bytes) -> Any:
-    matrix = sparse.load_npz(BytesIO(data))
+    matrix = scipy.sparse.load_npz(BytesIO(data))
     _check_shape(matrix.shape)
     if hasattr(matrix, "check_format"):  # scipy would follow a damaged index out of the array
         matrix.check_format(full_check=True)
@@ -73,11 +73,11 @@ def sparse_from_npz(data: bytes) -> Any:
 
 def from_matrix_market(text: str) -> Any:
     data = text.encode() + b"\n"
-    rows, columns, entries, layout, *_ = io.mminfo(BytesIO(data))
+    rows, columns, entries, layout, *_ = scipy.io.mminfo(BytesIO(data))
     _check_shape((rows, columns))
     if layout == "coordinate" and entries > len(data):
         raise ValueError(f"it announces {entries:,} entries, and is too short to hold them")
-    return io.mmread(BytesIO(data))
+    return scipy.io.mmread(BytesIO(data))
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:

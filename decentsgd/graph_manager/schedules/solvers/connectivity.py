@@ -17,7 +17,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+import scipy
 
 from decentsgd.graph_manager.progress import working
 from decentsgd.graph_manager.schedules.solvers.laplacians import Laplacians
@@ -122,7 +122,7 @@ class _Barrier:
         return factor, -2 * np.log(factor.diagonal()).sum() - np.log(shares * (self.cap - shares)).sum()
 
     def _keep(self, factor: np.ndarray, penalty: float) -> None:
-        upper = linalg.lapack.dpotri(factor.T)[0]
+        upper = scipy.linalg.lapack.dpotri(factor.T)[0]
         self.inverse = upper + np.triu(upper, 1).T - 1 / len(upper)
         self.penalty = penalty
 

@@ -10,7 +10,7 @@ from fractions import Fraction
 from math import ceil
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from decentsgd.graph_manager.progress import counting
 from decentsgd.graph_manager.schedules.rounds import Round
@@ -30,7 +30,7 @@ class Mixer:
             self._matrix, self._few = np.zeros((size, size)), None
             self._matrix[places] = np.append(weights, own)
             return
-        self._matrix = sparse.csr_array((np.append(weights, own), places), shape=(size, size))
+        self._matrix = scipy.sparse.csr_array((np.append(weights, own), places), shape=(size, size))
         self._few = np.unique(targets) if 4 * len(targets) <= size else None
         if self._few is not None:
             self._matrix = self._matrix[self._few]

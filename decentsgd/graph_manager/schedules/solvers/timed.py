@@ -11,7 +11,7 @@ from operator import itemgetter
 
 import networkx as nx
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
+import scipy
 
 from decentsgd.errors import InputError
 from decentsgd.graph_manager.graphs.matchings import Edge, decompose
@@ -75,7 +75,7 @@ class _TimedPlanner(Planner):
 
     def _bridged(self, plan: list[Choice]) -> list[Choice]:
         """With matchings added for the fastest edges that connect it, so that no rank is left out."""
-        groups, times = DisjointSet(range(self.size)), self._times[self.u, self.v]
+        groups, times = scipy.cluster.hierarchy.DisjointSet(range(self.size)), self._times[self.u, self.v]
         for choice in plan:
             for u, v, _ in choice.pairs():
                 groups.merge(u, v)

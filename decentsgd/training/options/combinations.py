@@ -1,0 +1,97 @@
+"""Which options of `train` go together. One that would have no effect is refused, never ignored."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from decentsgd.algorithms import RULES
+from decentsgd.errors import InputError
+from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
+from decentsgd.training.methods import BASELINES
+from decentsgd.training.options import asynchronous
+from decentsgd.training.tasks import TASKS
+
+if TYPE_CHECKING:
+    from decentsgd.training.options.declared import Options
+
+_MODELLING = "compute_ms link_mbit latency_ms"
+
+
+def without_effect(options: Options, of_gossip: list[str]) -> dict[str, str]:
+    algorithm = f"with --algorithm {options.algorithm}"
+    gossip = " ".join(of_gossip)
+    whole, baseline, rule = (
+        options.stages == 1,
+        BASELINES.get(options.algorithm),
+        RULES.get(options.algorithm),
+    )
+    task = TASKS.get(options.task)
+    cases = [
+        (rule and not rule.uses_loss, "leader_every", f"{algorithm}, which uses no loss"),
+        (options.graph == "complete", "rotate", "on the complete graph, whose copies are all the same"),
+        (options.schedule != LINK_AWARE, "comm_seconds", f"without --schedule {LINK_AWARE}"),
+        (
+            options.schedule == LINK_AWARE,
+            "rotate",
+            f"with --schedule {LINK_AWARE}, which plans for one network",
+        ),
+        (not options.overlap, "delay", "without --overlap"),
+        (baseline, gossip, f"{algorithm}, which does not gossip"),
+        (
+            baseline and not baseline.thrifty,
+            "traffic algorithm_option",
+            f"{algorithm}, which has no settings",
+        ),
+        (options.steps, "epochs", "with --steps"),
+        (options.steps and not options.eval_every, "until", "with --steps and no --eval-every"),
+        (not options.virtual, _MODELLING, "without --virtual, since real ranks measure their time"),
+        (task, task.unused if task else "", f"with --task {options.task}"),
+        ("adam" in options.optimizer, "momentum nesterov", f"with --optimizer {options.optimizer}"),
+        (options.momentum == 0, "nesterov", "with --momentum 0"),
+        (options.lr_schedule != "step", "lr_milestones", "without --lr-schedule step"),
+        (options.warmup_epochs == 0, "warmup_from", "without --warmup-epochs"),
+        (whole, "microbatches pipeline_schedule balance", "without --stages of 2 or more"),
+        (whole and options.algorithm != "ddp", "backend", "without --stages or --algorithm ddp"),
+        (
+            whole and not options.gossips and options.algorithm != "ddp",
+            "plan",
+            f"{algorithm} and no --stages",
+        ),
+    ]
+    unused = {name: reason for applies, names, reason in cases if applies for name in names.split()}
+    return unused | asynchronous.unused(options, of_gossip)
+
+
+def check(options: Options) -> None:
+    staged = options.stages > 1
+    if options.resume and options.out is None:
+        raise InputError("--resume needs --out, the folder of the run to continue")
+    asynchronous.check(options)
+    if options.gossips and options.schedule == LINK_AWARE and not (options.comm_seconds or options.traffic):
+        raise InputError(f"--schedule {LINK_AWARE} needs --comm-seconds, the seconds a step, or --traffic")
+    if staged and options.convex:
+        raise InputError(f"--task {options.task} has one vector for a model, which --stages cannot cut")
+    if staged and options.models_time:
+        raise InputError("the modelled time knows no pipelines; leave out --stages, or its flags")
+    baseline = BASELINES.get(options.algorithm)
+    if staged and baseline and not baseline.stages:
+        raise InputError(
+            f"--algorithm {options.algorithm} cannot be cut into --stages; use allreduce or a gossip rule"
+        )
+    if options.sites and options.models_time:
+        raise InputError("the modelled time knows no sites; leave out --sites, or its flags")
+    if options.sites and options.survive:
+        raise InputError("--survive cannot go with --sites: each rank carries a part of its site's model")
+    if options.survive and staged:
+        raise InputError("--survive cannot go with --stages: a pipeline needs every one of its stages")
+    if options.survive and baseline and not baseline.survives:
+        raise InputError(
+            f"--survive cannot go with --algorithm {options.algorithm}, which needs every rank in every "
+            "step; use allreduce or a gossip rule"
+        )
+    if options.algorithm == "powersgd" and options.amp == "fp16":
+        raise InputError("--amp fp16 would put one rank's overflow into powersgd's error memory; use bf16")
+    if options.balance is not None and len(options.balance) != options.stages:
+        raise InputError(f"--balance lists {len(options.balance)} stages but --stages is {options.stages}")
+    if options.warmup_epochs and options.warmup_from >= options.lr:
+        raise InputError(f"--warmup-from {options.warmup_from} must be below --lr {options.lr}")
