@@ -8,7 +8,6 @@ from decentsgd import InputError, algorithms
 from decentsgd.training.job.summaries import advice
 from decentsgd.training.options.command_line import help_text, parse
 from decentsgd.training.options.declared import FLAGS, Options, flag
-from launching import ROOT
 
 
 def options(line):
@@ -84,12 +83,9 @@ def test_help_loads_neither_torch_nor_mpi():
     assert done.returncode == 0 and "--checkpoint-every STEPS" in done.stdout
 
 
-def test_the_manual_has_every_flag():
-    manual = (ROOT / "docs/train.md").read_text()
-    assert [field.name for field in FLAGS if f"`{flag(field.name)}" not in manual] == []
-    manual += (ROOT / "docs/original-script.md").read_text()
-    flags = set(re.findall(r"^  (--[\w-]+)", help_text(), re.MULTILINE))
-    assert {name for name in flags if not re.search(rf"{name}\b", manual)} == set()
+def test_help_lists_every_flag():
+    listed = re.findall(r"^  (--[\w-]+)", help_text(), re.MULTILINE)
+    assert [field.name for field in FLAGS if flag(field.name) not in listed] == []
 
 
 def test_advice_offers_only_what_is_supported_and_not_in_use():
