@@ -12,6 +12,7 @@ from decentsgd.graph_manager import connected_after
 from decentsgd.training.job.progress import key_of
 from decentsgd.training.options.command_line import show
 from decentsgd.training.options.declared import Options
+from decentsgd.training.options.goals import is_tested
 from decentsgd.training.tasks.workload import BuiltIn
 
 if TYPE_CHECKING:
@@ -113,6 +114,8 @@ def summary(run: Run) -> str:
     )
     if goal := run.options.until:
         text += f"\n{goal} was {'' if goal.met_by(line) else 'not '}reached"
+    if "most_steps" in line:
+        text += f"\nthe ranks took {line['fewest_steps']:,} to {line['most_steps']:,} steps each"
     if run.channel.group.in_one_process:  # ranks that take turns wait for each other's compute
         return text
     share, crowding = line["comm_s"] / ((line["comm_s"] + line["compute_s"]) or 1), _crowding(run.channel)
@@ -123,7 +126,7 @@ def summary(run: Run) -> str:
 
 
 def _test_metrics(line: Mapping[str, Any]) -> list[str]:
-    return [key.removeprefix("test_") for key in line if key.startswith("test_") or key == "suboptimality"]
+    return [key.removeprefix("test_") for key in line if is_tested(key)]
 
 
 def _seconds(line: Mapping[str, Any]) -> str:
@@ -140,6 +143,8 @@ def advice(options: Options, supported: Collection[str]) -> str:
     """The options that would cut this run's waiting, among those that its rule supports."""
     if not options.gossips:
         return "Gossip waits less: try --algorithm mix --traffic 0.01 --overlap."
+    if options.asynchronous:
+        return "Under --async the ranks wait only to log, evaluate and save; try doing those less often."
     if options.traffic:
         return f"To wait less, try a smaller --traffic{'' if options.overlap else ' or --overlap'}."
     can_overlap = "overlap" in supported and options.schedule not in ("fixed", "matcha")  # they may diverge
