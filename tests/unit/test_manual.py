@@ -1,10 +1,12 @@
 """The manual's links lead somewhere, and the flags and names that it gives exist."""
 
+import ast
 import contextlib
 import functools
-import importlib
+import importlib.util
 import io
 import re
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +39,12 @@ def exists(folder, link):
     return not anchor or anchor in [
         re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
     ]
+
+
+def exported(module):
+    """From the source, since importing the frameworks takes many seconds."""
+    source = Path(importlib.util.find_spec(module).origin).read_text()
+    return set(ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", source, re.MULTILINE | re.DOTALL)[1]))
 
 
 @functools.cache
@@ -81,10 +89,10 @@ def test_flags_in_the_text_belong_to_a_command(page):
     assert named.difference(FOREIGN_FLAGS, *map(flags_of, COMMANDS)) == set()
 
 
-def test_the_public_names_can_be_imported():
+def test_the_public_names_are_exported():
     table = prose(ROOT / "docs/library.md").split("## Public names")[1].split("\n## ")[0]
     rows = re.findall(r"^\| \[?`(decentsgd[\w.]*)`.*?\| (.*) \|$", table, re.MULTILINE)
     promised = {module: set(re.findall(r"`(\w+)`", names)) for module, names in rows}
-    assert promised["decentsgd"] == set(importlib.import_module("decentsgd").__all__)
+    assert promised["decentsgd"] == exported("decentsgd")
     for module, names in promised.items():
-        assert names <= set(importlib.import_module(module).__all__), module
+        assert names <= exported(module), module
