@@ -69,7 +69,8 @@ class _TimedPlanner(Planner):
         if not (affordable := SWEEP_ENTRIES // (count * self.size**2)):
             return self._bridged(first)
         others = THRIFTS[1 : affordable // SWEEPS] if len(self._below) > 1 else ()
-        plans = map(self._bridged, [first, *(self._thrifty(count, thrift) for thrift in others)])
+        # Bridges are a last resort: they leave some ranks alone for a whole period, which slows training.
+        plans = [self._bridged(first), *filter(self._connects, (self._thrifty(count, p) for p in others))]
         refined = (self._refined(plan, [1.0] * len(plan), min(SWEEPS, affordable)) for plan in plans)
         return min(refined, key=itemgetter(0))[1]
 
