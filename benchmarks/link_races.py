@@ -14,10 +14,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import networkx as nx
-import numpy as np
 import torch
 
 import decentsgd
@@ -85,13 +85,12 @@ def unequal_runners(graph: nx.Graph, suggested: dict[str, Any]) -> list[Runner]:
 
 
 def distant_runners(graph: nx.Graph, suggested: dict[str, Any]) -> list[Runner]:
-    everyone = {"schedule": np.full((len(graph),) * 2, 1 / len(graph)), "budget": 1 / 32, "delay": 32}
-    tuned = {"traffic": 0.02, "wire": "diff2", "overlap": True, "outer": Outer(0.7, 0.8), "drift": 0.2}
+    tuned = {"traffic": 0.02, "wire": "diff2", "overlap": True, "outer": Outer(0.7, 0.8)}
     local = DiLoCo(period=32, lr=1, momentum=0)  # two trips, where gloo's ring would take fourteen
     local.family = "local SGD"
     return [
-        Runner(Given("one-peer", SUGGESTED, **suggested), 1, 2000),
-        Runner(Given("all peers at once", "tuned", **everyone, **tuned), 1, 1300),
+        Runner(Given("one-peer", SUGGESTED, **suggested), 1, 1100),
+        Runner(Given("one-peer", "tuned", budget=1 / 16, delay=16, drift=0.1, **tuned), 1, 1400),
         Runner(DiLoCo(period=32, lr=0.7, momentum=0.85, bits=4), 0.3, 900),
         Runner(DiLoCo(period=40, lr=0.7, momentum=0.85, bits=4), 0.3, 1100),
         Runner(DiLoCo(period=64, lr=0.7, momentum=0.85), 0.3, 1500),
@@ -109,8 +108,12 @@ COURSES = {
 class FarJob(Job):
     """Off the clock, gloo's rings would spend seconds on latency in every pause."""
 
+    @cached_property
+    def group(self) -> Any:
+        return decentsgd.init().group
+
     def gather(self, value: T) -> list[T]:
-        return decentsgd.init().group.allgather(value)
+        return self.group.allgather(value)
 
     def barrier(self) -> None:
         self.gather(None)
@@ -134,7 +137,7 @@ def measure(job: Job, options: argparse.Namespace) -> Iterator[Row]:
     judge = Judge(job, dataset, WIDTHS)
     shard = time_to_accuracy.shard_of(job, dataset, SKEWED, options.seed)
     complete = nx.complete_graph(job.size)
-    with closing(Channel(decentsgd.init().group)) as channel:
+    with closing(Channel(job.group)) as channel:
         graph = measure_links(channel, complete, range(job.size), course.link_seconds)
     step_s = step_seconds(job, batches(*shard, job.rank))
     suggested = advise(complete, graph, step_s, model_bytes(judge.model) // 4)

@@ -16,6 +16,7 @@ from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
 from decentsgd.profiling.plan import BUSY, ddp_bytes, traffic_share
 
 _TRIPS = 2  # the difference wire's probes, then its codes
+_LONGEST_DELAY = 16  # steps; a correction that is older costs more accuracy than waiting for it costs time
 _UNEQUAL = 2  # the slowest edge's time over the fastest's, from which it pays to plan for them
 
 
@@ -46,7 +47,9 @@ def advise(
 
     # A slice pays the latency however small it is, so it should take about as long again to send.
     waiting_s, s_per_byte = link.seconds(0, _TRIPS), link.seconds(1, 0)
-    delay = max(1, math.ceil((waiting_s + min(waiting_s, narrow_bytes * s_per_byte)) / step_s))
+    slice_s = waiting_s + min(waiting_s, narrow_bytes * s_per_byte)
+    step_s = max(step_s, slice_s / _LONGEST_DELAY)
+    delay = max(1, math.ceil(slice_s / step_s))
     sending_s = min(BUSY * delay * step_s, delay * step_s - waiting_s)
     options: dict[str, Any] = {"schedule": schedule, "overlap": True, "delay": delay if delay > 1 else None}
     if schedule == LINK_AWARE:  # which charges a round's latency once, though each slice of it pays

@@ -25,7 +25,7 @@ def test_near_links_need_no_delay_and_are_busy_for_most_of_a_step():
 
 
 @pytest.mark.parametrize("values", [10**4, 10**5, 3 * 10**6])
-@pytest.mark.parametrize("step_s", [0.005, 0.03, 0.11])
+@pytest.mark.parametrize("step_s", [0.013, 0.03, 0.11])
 def test_a_slice_arrives_within_the_suggested_delay(values, step_s):
     advice = advise(network(100, 50), step_s, values)
     delay, bytes_a_step = advice.get("delay", 1), advice["traffic"] * 7 * values
@@ -76,3 +76,7 @@ def test_a_long_latency_does_not_end_the_sweep_or_draw_it_out():
     link = measure_link(time_train, 2**25)
     assert (link.latency_s, link.cost_s_per_byte) == pytest.approx((0.7, 1e-6), rel=0.1)
     assert sum(spent) < 30
+
+
+def test_short_steps_wait_rather_than_take_a_very_stale_correction():
+    assert advise(network(100, 50), 0.002, 10**5)["delay"] == 16
