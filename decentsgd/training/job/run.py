@@ -222,8 +222,8 @@ class Run:
                 self._step(deal, list(batches))
             with self._timed("comm_s"):
                 stop_asked = vote.after_step(progress.step, self._wants_to_stop())
-            if self.options.models_time:
-                self.clock.count_step(progress.step - 1, progress.tally)
+                if self.options.models_time:  # on the clock, since the other ranks take their turns in it
+                    self.clock.count_step(progress.step - 1, progress.tally)
             self.console.advance(progress, self.last_step, self.method.take_notes())
             yield stop_asked
 
