@@ -1,5 +1,5 @@
 """The built-in networks. Only `build` is public. Importing this loads no torch."""
 
-from decentsgd.models.catalog import NAMES, TEXT_NAMES, build
+from decentsgd.models.catalog import NAMES, build
 
-__all__ = ["NAMES", "TEXT_NAMES", "build"]
+__all__ = ["NAMES", "build"]

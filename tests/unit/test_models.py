@@ -7,7 +7,7 @@ from decentsgd import models
 from decentsgd.errors import InputError
 
 GREY, CIFAR, IMAGENET = (1, 28, 28), (3, 32, 32), (3, 224, 224)
-CLASSIFIERS = [name for name in models.NAMES if name not in models.TEXT_NAMES]
+CLASSIFIERS = [name for name in models.NAMES if name not in models.catalog.TEXT_NAMES]
 
 
 def skeleton(*arguments):

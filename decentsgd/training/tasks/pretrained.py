@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from decentsgd import models
 from decentsgd.errors import InputError
+from decentsgd.models.catalog import TEXT_NAMES
 
 
 class Pretrained:
@@ -17,7 +17,7 @@ class Pretrained:
             import transformers
         except ImportError:
             raise InputError(
-                f"--model {name} is none of {', '.join(models.TEXT_NAMES)}, and a Hugging Face model "
+                f"--model {name} is none of {', '.join(TEXT_NAMES)}, and a Hugging Face model "
                 "needs the transformers package: pip install transformers"
             ) from None
         transformers.logging.disable_progress_bar()  # every rank would draw one
@@ -46,6 +46,6 @@ class Pretrained:
             yield
         except (OSError, ValueError) as error:
             raise InputError(
-                f"--model {self._name} is none of {', '.join(models.TEXT_NAMES)}, and does not load "
+                f"--model {self._name} is none of {', '.join(TEXT_NAMES)}, and does not load "
                 f"as a Hugging Face causal model: {str(error).splitlines()[0]}"
             ) from error
