@@ -114,7 +114,7 @@ class Gossip:
                 raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
             if overlap:
                 channel.group.worker().close()
-            sharding.check(model, has_site=site is not None)
+            sharding.check(model, site is not None, channel.job_ranks)
             optimizers = checked_optimizers(optimizer, model)
             given = settings.checked(
                 algorithm,
@@ -210,16 +210,19 @@ class Gossip:
         """Ranks may leave the block after different numbers of steps. All ranks enter it.
 
         A rank that has run out of data goes on mixing until the last has finished. Calls that need all ranks,
-        such as `average`, must wait until after the block.
+        such as `average`, must wait until after the block. An exception leaves the ranks out of step, except
+        for StopIteration, which is raised once all have finished.
         """
         self._open_for_all("join")
         self._join = join = Join(self._channel, self.algorithm.uses_loss)
         try:
             yield
+        except StopIteration:  # `next(batches)` has run out
+            self._keep_company(join)
+            raise
         finally:
             self._join = None
-        self._open()
-        join.keep_company(self._step)
+        self._keep_company(join)
 
     def finish(self) -> None:
         """Complete and apply the exchanges in flight, if there are any. All ranks call it."""
@@ -329,6 +332,15 @@ class Gossip:
             raise RuntimeError(
                 f"{call}() needs all ranks, and some may have left join(); call it after the block"
             )
+
+    def _keep_company(self, join: Join) -> None:
+        engine = self._open()
+
+        def step(loss: float | None) -> None:
+            engine.take_no_gradient()
+            self._step(loss)
+
+        join.keep_company(step)
 
     def _step(self, loss: float | Tensor | None) -> None:
         if self._channel.survive:

@@ -62,7 +62,10 @@ class Algorithm(ABC):
         """What the rule writes into `step.gradient` is what the optimizer steps along."""
 
     def after_optimizer_step(self, x: Tensor, step: Step) -> None:
-        """Neither hook is called in a step that a GradScaler skips."""
+        """Neither hook is called in a step that a GradScaler skips.
+
+        On a rank that has finished in `join()`, both get a gradient of zero, and no optimizer steps.
+        """
 
     def before_rounds(self, x: Tensor, step: Step) -> None:
         """Called in every step, silent ones too."""

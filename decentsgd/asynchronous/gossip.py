@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import warnings
 import weakref
@@ -268,10 +269,13 @@ def _require_own_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"AsyncGossip takes a torch.nn.Module as its model, not a {type(model).__name__}")
     sharding.reshard(model)
-    if any(map(sharding.is_sharded, model.parameters())) or len(ddp.kept_equal_with(model)) > 1:
+    if ddp.wrapped_among(model):
+        gc.collect()  # a wrapper that the user has dropped does no harm
+    partners = ddp.kept_equal_with(model) | ddp.wrapped_among(model) | ddp.split_among(model)
+    if any(map(sharding.is_sharded, model.parameters())) or len(partners) > 1:
         raise InputError(
-            "under DDP or FSDP the ranks wait for each other in every step; give AsyncGossip the plain "
-            "model, or use Gossip with sites"
+            "under DDP or FSDP the ranks wait for each other in every step; do not wrap the model, or use "
+            "Gossip with sites"
         )
 
 

@@ -1,7 +1,8 @@
-"""What the user's DistributedDataParallel does for a model already."""
+"""What the user's DistributedDataParallel, or FullyShardedDataParallel, does for a model already."""
 
 import gc
 from collections.abc import Iterable
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -19,6 +20,17 @@ def wrapped_among(model: nn.Module) -> set[int]:
     That leaves no mark on the model, so this looks through all objects. It may find one that is out of use.
     """
     return _ranks(model, gc.get_objects()) if dist.is_available() and dist.is_initialized() else set()
+
+
+def split_among(model: nn.Module) -> set[int]:
+    """The job's ranks that hold its shards under the first FSDP, whose shards look like whole parameters."""
+    each: Any
+    for each in model.modules():
+        # By name, because importing the class takes a second.
+        wraps = any(kind.__name__ == "FullyShardedDataParallel" for kind in type(each).__mro__)
+        if wraps and each.sharding_strategy.name != "NO_SHARD":
+            return _members(each.process_group)
+    return set()
 
 
 def _ranks(model: nn.Module, candidates: Iterable[object]) -> set[int]:

@@ -77,6 +77,18 @@ class Engine:
             self._watch.reset()
         self.steps += 1
 
+    def take_no_gradient(self) -> None:
+        """For a rank that has run out of data. A rule that tracks gradients must not go on with its last."""
+        if self._watch is not None and any(map(self.rule._has_own, OPTIMIZER_HOOKS)):
+            with self.current():
+                for part in self.slices:
+                    x = part.of(self.flat.parameters)
+                    step = Step(
+                        self.steps, part.state, self._watch.rates(part, True), gradient=torch.zeros_like(x)
+                    )
+                    self.rule.before_optimizer_step(x, step)
+                    self.rule.after_optimizer_step(x, step)
+
     def finish(self) -> None:
         with self._as_one_node("to finish"):
             self.timing.finish()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from decentsgd.engine import ddp
 from decentsgd.errors import InputError
 from decentsgd.formatting import name_ranks
 
@@ -36,8 +37,13 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def check(model: nn.Module, has_site: bool) -> None:
-    """Refuse a sharded model that Gossip could not keep whole."""
+def check(model: nn.Module, has_site: bool, job_ranks: Sequence[int]) -> None:
+    """Refuse a sharded model that Gossip among these ranks could not keep whole."""
+    if len(holders := ddp.split_among(model) & set(job_ranks)) > 1:
+        raise InputError(
+            f"FullyShardedDataParallel gives {name_ranks(holders)} different shards, which gossip would mix "
+            "with each other; shard the model with fully_shard (FSDP2), and give Gossip each rank's site"
+        )
     reshard(model)
     sharded = {name: p for name, p in model.named_parameters() if is_sharded(p)}
     if not sharded:

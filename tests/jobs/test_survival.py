@@ -57,6 +57,29 @@ def test_a_graph_that_falls_apart_stops_all_survivors_with_a_usable_model():
     assert report["bias"] == 1.5
 
 
+JOINING = """
+import json, os, signal, sys, torch, decentsgd
+world, model = decentsgd.init(device="cpu"), torch.nn.Linear(60, 60).double()
+with decentsgd.Gossip(model, survive=True, overlap=sys.argv[1] == "True", timeout=60) as gossip:
+    with gossip.join():
+        for step in range([3, 50, 0, 25][world.rank]):
+            if (world.rank, step) == (1, 10):
+                os.kill(os.getpid(), signal.SIGKILL)
+            gossip.step()
+    gossip.finish()
+    model.bias.data.fill_(world.rank)
+    gossip.average()
+    sys.stdout.write(json.dumps([gossip.steps, gossip.alive, round(3 * model.bias[0].item(), 9)]) + "\\n")
+"""
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_join_ends_with_the_last_survivor(overlap):
+    job = mpirun(4, "-c", JOINING, overlap, ulfm=True)
+    reports = [json.loads(line) for line in job.stdout.splitlines() if line.startswith("[")]
+    assert reports == [[25, [0, 2, 3], 5]] * 3, job.stderr
+
+
 def test_the_closing_fence_is_switched_off_only_under_fault_tolerance():
     """With that fence, a few in a hundred jobs that lost a rank hang in Finalize."""
     script = (

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from decentsgd import Gossip, InputError
+from decentsgd import AsyncGossip, Gossip, InputError
 from decentsgd.comm.channel import Channel
 
 STEPS = 5
@@ -39,6 +39,10 @@ def network(seed=0):
 def sharded(model, mesh):
     fully_shard(model[0], mesh=mesh)
     return fully_shard(model, mesh=mesh)
+
+
+def first_fsdp(mesh):
+    return FullyShardedDataParallel(network(), mesh["inside"].get_group(), device_id=torch.device("cpu"))
 
 
 def batch(t, *ranks):
@@ -138,6 +142,8 @@ def test_shards_that_do_not_fit_the_sites_are_refused(comm, mesh):
         (sharded(network(), mesh["across"]), comm.rank // 2, "not over just the site of ranks 0, 1"),
         (sharded(network(), mesh), 0, "0.weight is not sharded over all ranks"),
         (partly, comm.rank // 2, "2.weight is not sharded over all ranks"),
+        (first_fsdp(mesh), comm.rank // 2, "gives ranks ., . different shards"),
+        (first_fsdp(mesh), None, "gives ranks ., . different shards"),
     ]:
         with pytest.raises(InputError, match=message):
             Gossip(model, site=site, comm=comm)
@@ -155,3 +161,11 @@ def test_gossip_between_ranks_that_ddp_keeps_equal_says_so_once(comm, mesh, give
         )
     text = "already keeps this model equal with that of ranks 1, 2, 3"
     assert sum(text in str(each.message) for each in said) == (comm.rank == 0)
+
+
+@pytest.mark.ranks(4)
+def test_asynchronous_gossip_refuses_ranks_that_step_together(comm, mesh):
+    wrapper = DistributedDataParallel(model := network())
+    for each in wrapper, model, sharded(network(), mesh["inside"]), first_fsdp(mesh):
+        with pytest.raises(InputError, match="under DDP or FSDP"):
+            AsyncGossip(each, group=comm)

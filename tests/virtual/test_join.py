@@ -38,3 +38,30 @@ def test_a_call_that_needs_all_ranks_is_refused_inside(comm, call):
     with gossip.join(), pytest.raises(RuntimeError, match=rf"{call}\(\) needs all ranks"):
         getattr(gossip, call)().__enter__()
     assert gossip.disagreement() == 0
+
+
+@pytest.mark.virtual(3)
+def test_gradient_tracking_forgets_the_gradient_of_a_finished_rank(comm):
+    """Rank 0 stops after one step towards 100. The others pull to 1 and 2, so all must end between those."""
+    model = dense.Vector(3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.3)
+    gossip = Gossip(model, "ring", optimizer=optimizer, algorithm="gradient-tracking", group=comm)
+    with gossip.join():
+        for _ in range(200 if comm.rank else 1):
+            model.x.grad = model.x.detach() - (comm.rank or 100)
+            optimizer.step()
+            gossip.step()
+    np.testing.assert_allclose(model.x.detach(), 1.5, atol=1e-6)
+
+
+@pytest.mark.virtual(3)
+def test_a_rank_whose_iterator_runs_out_has_finished(comm):
+    model, batches = dense.Vector(), iter(range(2 + comm.rank))
+    gossip = Gossip(model, group=comm)
+    with pytest.raises(StopIteration), gossip.join():
+        while True:
+            model.x.data += next(batches)
+            gossip.step()
+    gossip.average()
+    assert gossip.steps == 4
+    np.testing.assert_allclose(model.x.detach(), dense.start(1)[0] + (1 + 3 + 6) / 3)
