@@ -33,6 +33,7 @@ RUNS = {
     "diloco": "--algorithm diloco --algorithm-option period=3",
     "sparseloco": "--algorithm sparseloco --algorithm-option period=3 --algorithm-option density=0.002",
     "powersgd": "--algorithm powersgd",
+    "linked-sites": "--virtual 4 --sites 2 --graph {link} --comm-seconds 0.002",
 }
 #: What a run was begun with, before it went on with its own flags.
 BEGINNINGS = {"changed": "--steps 4"}
@@ -51,6 +52,7 @@ GOSSIPS = {
     "gradient-tracking": lambda: {"graph": "ring", "algorithm": "gradient-tracking"},
     "exact-diffusion": lambda: {"graph": "ring", "algorithm": "exact-diffusion"},
     "relay": lambda: {"graph": "ring", "algorithm": "relay"},
+    "link-aware": lambda: {"graph": _unequal_ring(), "comm_seconds": 0.002, "wire": "diff8", "drift": 0.1},
 }
 SCHEDULES = {
     "metropolis": lambda: build_schedule(load_graph("star", 5), "metropolis", budget=0.5),
@@ -59,6 +61,7 @@ SCHEDULES = {
     "directed": lambda: build_schedule(load_graph("star", 4), "directed", budget=0.5),
     "matrix": lambda: build_schedule(load_graph("complete", 3), np.eye(3) / 4 + 1 / 4),
     "islands": lambda: build_schedule([_pairs((0, 1), (2, 3)), _pairs((1, 2), (3, 0))], "planned"),
+    "link-aware": lambda: build_schedule(_unequal_ring(), "link-aware", seconds=0.002, message_bytes=1000),
 }
 
 
@@ -68,8 +71,16 @@ def _pairs(*edges):
     return graph
 
 
+def _unequal_ring():
+    graph = nx.empty_graph(4)
+    graph.add_edges_from([(0, 1), (2, 3)], bandwidth_mbit=1000, latency_ms=0.5)
+    graph.add_edges_from([(1, 2), (0, 3)], bandwidth_mbit=10, latency_ms=2)
+    return graph
+
+
 def train(flags, out):
-    return training.run([*COMMON.split(), *flags.split(), "--out", out, "--resume"])
+    words = [word.format(link=os.path.relpath(FOLDER / "link.csv")) for word in flags.split()]
+    return training.run([*COMMON.split(), *words, "--out", out, "--resume"])
 
 
 def start(name):
@@ -109,6 +120,18 @@ def record_gossip(name, path):
     torch.save(decentsgd.simulate(program, RANKS), path)
 
 
+def record_asynchronous(name, path):
+    """On one rank, since its ranks cannot be virtual."""
+    from mpi4py import MPI
+
+    with decentsgd.AsyncGossip(model := network(), group=MPI.COMM_SELF) as gossip:
+        for _ in range(HALF):
+            for parameter in model.parameters():
+                parameter.data += 0.1
+            gossip.step()
+        torch.save({"state": gossip.state_dict(), "model": dict(model.state_dict())}, path)
+
+
 def record_schedule(name, path):
     schedule = SCHEDULES[name]()
     arcs = [[each.arcs for each in schedule.rounds_at(t)] for t in range(12)]
@@ -120,6 +143,7 @@ if __name__ == "__main__":
     for names, place, record in (
         (RUNS, "runs/{}", record_run),
         (GOSSIPS, "gossip/{}.pt", record_gossip),
+        (["asynchronous"], "gossip/{}.pt", record_asynchronous),
         (SCHEDULES, "schedules/{}.json", record_schedule),
     ):
         for name in names:

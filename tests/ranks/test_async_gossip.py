@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import async_checks
+import release_2
 import toys
 from async_checks import eventually, models
 from decentsgd import AsyncGossip, InputError, NonFinite, PeerTimeout, init
@@ -237,7 +238,8 @@ def test_train_stops_on_a_signal_and_resumes_also_on_fewer_ranks(comm, shared_pa
     flags[-1] = str(epochs + 1)
     if pair := init(comm).group.split(0 if comm.rank < 2 else None, comm.rank):
         toys.train(pair, shared_path, *flags, "--resume")
-        assert toys.metrics(shared_path)[-1]["step"] == 10 * epochs + 15
+        last = toys.metrics(shared_path)[-1]
+        assert last["step"] == 10 * epochs + 15 <= last["most_steps"]
 
 
 @pytest.mark.ranks(3)
@@ -245,3 +247,12 @@ def test_train_names_the_rank_that_diverged(comm, shared_path, capsys):
     with toys.watching(lambda count, x: x * math.inf if comm.rank == 1 and count == 1 else x):
         toys.train(comm, shared_path, "--async", expect=1)
     assert "training diverged: rank 1 had NaN" in toys.printed(comm, capsys)[1]
+
+
+@pytest.mark.ranks(1)
+def test_a_state_of_the_second_release_opens(comm):
+    stored = torch.load(release_2.FOLDER / "gossip/asynchronous.pt", weights_only=True)
+    with AsyncGossip(model := release_2.network(), group=comm) as gossip:
+        gossip.load_state_dict(stored["state"])
+    assert gossip.steps == release_2.HALF
+    torch.testing.assert_close(dict(model.state_dict()), stored["model"], rtol=0, atol=0)

@@ -8,6 +8,8 @@ import torch
 
 import release_1
 import toys
+from decentsgd import simulate
+from decentsgd.comm.local.group import LocalGroup
 from decentsgd.engine import traffic
 from decentsgd.reporting.command import main as report
 from decentsgd.training import run
@@ -120,3 +122,18 @@ def test_other_ranks_start_from_the_model_that_the_run_would_have_exported(tmp_p
     flags += " --lr-schedule cosine --lr 0.3"  # past its horizon the rate is 0, so the model stays
     mean = toys.weights(train(tmp_path, f"{flags} --virtual 6 --steps 3"))
     torch.testing.assert_close(toys.weights(train(tmp_path, f"{flags} --virtual 4 --steps 4")), mean)
+
+
+def test_sites_by_host_go_on_where_the_ranks_lie_on_other_hosts(tmp_path, capsys, monkeypatch):
+    def on(hosts, steps):
+        def host_ranks(group):
+            return [rank for rank, host in enumerate(hosts) if host == hosts[group.rank]]
+
+        monkeypatch.setattr(LocalGroup, "host_ranks", host_ranks)
+        flags = "--dataset toys:blobs --model toys:plain --batch-size 4 --device cpu --resume --sites host"
+        flags += f" --budget 0.1 --lr-schedule cosine --steps {steps}"
+        assert simulate(lambda _: run([*flags.split(), "--out", tmp_path]), 4) == [0] * 4
+        return toys.weights(tmp_path)
+
+    torch.testing.assert_close(on("aabb", 3), on("abcc", 4))  # past its horizon the rate is 0
+    assert "exact mean of 2 sites, now on 4 ranks in 3 sites" in capsys.readouterr().out

@@ -68,6 +68,8 @@ def restore(run: Run, stored: Manifest) -> list[str]:
             notes.append(_resume_gossip(run, own))
         elif before:
             notes.append("the method's state was kept, and nothing was reset")
+    elif run.method.asynchronous:
+        run.method.asynchronous.count_from(stored.step)
     elif run.method.gossip and (len(stored.files) > 1 or stored.ranks == 1):  # or else one rank saved alone
         # `restore_average` knows neither push-sum's masses nor what was in flight.
         _resume_gossip(run, _stage_states(run, stored) if run.learner.replica == 0 else ())
@@ -93,8 +95,9 @@ def _loads(run: Run, state: dict[str, Any], retuned: bool) -> bool:
     try:
         _everywhere(run, lambda: run.method.combiner.load_state_dict(state))
     except InputError:
-        # Another version may spend the same --traffic differently. A user's own schedule must not change.
-        chosen = run.options.traffic and run.options.schedule in SCHEDULES
+        # Another version may spend the same --traffic differently, and a requeued job may lie on its hosts
+        # in another way. A user's own schedule must not change.
+        chosen = (run.options.traffic or run.options.sites == "host") and run.options.schedule in SCHEDULES
         if not (run.method.gossip and (retuned or chosen)):
             raise
         return False
