@@ -122,7 +122,8 @@ def summary(run: Run) -> str:
     if run.channel.group.in_one_process:  # ranks that take turns wait for each other's compute
         return text
     share, crowding = line["comm_s"] / ((line["comm_s"] + line["compute_s"]) or 1), _crowding(run.channel)
-    if share > MUCH_WAITING and run.learner.replicas > 1:
+    alone = gossip is not None and gossip.schedule.size == 1  # no option of gossip acts inside one site
+    if share > MUCH_WAITING and run.learner.replicas > 1 and not alone:
         text += f"\n{share:.0%} of the steps' time went to waiting for other ranks. {crowding}"
         text += advice(run.options, gossip.algorithm.supports if gossip else ())
     return text
