@@ -52,6 +52,14 @@ close = partial(torch.testing.assert_close, rtol=1e-5, atol=1e-6)
 same = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
 def on_all_ranks(model):
     first, *others = world.group.allgather(weights(model))
     for other in others:
@@ -213,13 +221,31 @@ def all_stop_when_one_asks(framework, out):
 
 
 def trainer_shards_a_stream_without_waiting(out):
-    class Stream(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            return iter(SAMPLES)
-
-    model = no_ordinary_step_waits(HF, out, Stream(), max_steps=3)
+    model = no_ordinary_step_waits(HF, out, Stream(SAMPLES), max_steps=3)
     numbers = world.group.allgather([n for batch in model.batches for n in batch["number"].tolist()])
     assert sorted(numbers[0] + numbers[1]) == list(range(COUNT))
+
+
+def trainer_evaluates_each_row_of_an_uneven_stream_once(out):
+    (model := gpt()).config.keys_to_ignore_at_inference = ["past_key_values"]
+    trainer = GossipTrainer(
+        model, training_arguments(out), compute_metrics=lambda given: {"rows": len(given.label_ids)}
+    )
+    assert trainer.evaluate(Stream(TOKENS[:21]))["eval_rows"] == 21
+    tokens = torch.stack([each["input_ids"] for each in TOKENS[:21]])
+    close(torch.tensor(trainer.predict(Stream(TOKENS[:21])).predictions), model(tokens).logits)
+
+
+def trainer_stops_all_when_one_asks_within_an_accumulation(out):
+    class Stops(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            control.should_training_stop |= (world.rank, state.global_step) == (1, 1)
+
+    arguments = training_arguments(out, max_steps=6, gradient_accumulation_steps=2, logging_steps=3)
+    trainer = GossipTrainer(model := Net(), arguments, train_dataset=SAMPLES, gossip={"timeout": 30})
+    trainer.add_callback(Stops())
+    trainer.train()
+    assert (trainer.gossip.steps, len(model.batches)) == (3, 6)
 
 
 def trainer_resumes_within_an_epoch_from_the_newest_whole_checkpoint(out):
@@ -272,8 +298,9 @@ def trainer_trains_twice(out):
 def trainer_sends_only_the_adapters(out):
     import peft
 
-    def run(folder, resume=None):
+    def run(folder, resume=None, dtype=torch.float32):
         model = peft.get_peft_model(gpt(), peft.LoraConfig(r=2, task_type="CAUSAL_LM", fan_in_fan_out=True))
+        model.to(dtype)
         arguments = training_arguments(
             folder, max_steps=4, save_strategy="steps", save_steps=2, learning_rate=0.1
         )
@@ -284,6 +311,8 @@ def trainer_sends_only_the_adapters(out):
     assert sent == 4 * 4 * (8 * 2 + 2 * 24)
     assert torch.load(out / "checkpoint-2/gossip-rank1-of-2.pt")["rest"] == {}
     same(run(out / "again", str(out / "checkpoint-2"))[1], ended)
+    _, ended = run(half := out / "half", dtype=torch.bfloat16)
+    same(run(out / "half again", str(half / "checkpoint-2"), torch.bfloat16)[1], ended)
 
 
 def trainer_matches_on_a_language_model_through_a_subclass(out):
@@ -390,11 +419,29 @@ def lightning_gossips_once_a_batch_under_manual_optimization(out):
                 torch.optim.SGD(part.parameters(), 0.1) for part in (self.net.layers[:2], self.net.layers[2:])
             ]
 
+    class Unwrapped(Manual):
+        def optimizers(self):
+            return super().optimizers(use_pl_optimizer=False)
+
     job = Job(out, {}, epochs=1, clip=0, more={"accumulate_grad_batches": 1})
-    gossip = LIGHTNING.run(job, model := Net(), module=Manual).gossip
-    assert gossip.steps == 6
-    assert gossip.bytes_sent == 6 * 4 * sum(each.numel() for each in model.parameters())
-    on_all_ranks(model)
+    for module in (Manual, Unwrapped):
+        gossip = LIGHTNING.run(job, model := Net(), module=module).gossip
+        assert gossip.steps == 6
+        assert gossip.bytes_sent == 6 * 4 * sum(each.numel() for each in model.parameters())
+        on_all_ranks(model)
+
+
+def lightning_resumes_exactly_after_unfreezing(out):
+    def run(folder, resume=None):
+        first = (model := Net()).layers[0].requires_grad_(False)
+        thaws = callbacks.LambdaCallback(
+            on_train_batch_start=lambda trainer, *_: first.requires_grad_(trainer.global_step >= 2)
+        )
+        LIGHTNING.run(Job(folder, epochs=2, saves=True, resume=resume, more={"callbacks": [thaws]}), model)
+        return weights(model)
+
+    straight = run(out)
+    same(run(out / "again", out / "step=3.ckpt"), straight)
 
 
 def lightning_ends_all_ranks_in_one_step_after_a_sigterm_to_one(out):
@@ -414,7 +461,8 @@ def refuses_by_name(out):
         GossipTrainer(Net(), arguments, train_dataset=SAMPLES, gossip=gossip).train()
 
     def prepared(*objects, **more):
-        prepare(Accelerator(**more), *objects)
+        prepare(accelerator := Accelerator(**more), *objects)
+        return accelerator
 
     def fit(**more):
         LIGHTNING.run(Job(out, more=more), Net())
@@ -437,6 +485,9 @@ def refuses_by_name(out):
         "StochasticWeightAveraging cannot": lambda: fit(callbacks=[callbacks.StochasticWeightAveraging(0.1)]),
         "ask for 3 ranks": lambda: fit(devices=3),
         "one model and one optimizer, not 1 and 0": lambda: prepared(net),
+        "a second optimizer": lambda: prepared(own := Net(), torch.optim.SGD(own.parameters())).prepare(
+            net, sgd
+        ),
         "SyncBatchNorm": lambda: prepared(synced, torch.optim.SGD(synced.parameters())),
         "schedule-free": lambda: prepared(net, free),
         "dispatch_batches": lambda: prepared(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from decentsgd.errors import InputError
 from decentsgd.integrations._shared import accelerators, launching, needing
 from decentsgd.integrations._shared.rank_files import RankFiles
-from decentsgd.integrations._shared.refusing import checked_options
+from decentsgd.integrations._shared.refusing import checked_options, refuse
 from decentsgd.integrations._shared.replica import Replica
 
 with needing("accelerate"):
@@ -35,13 +35,16 @@ def prepare(accelerator: Accelerator, *objects: Any, **options: Any) -> tuple[An
             f"prepare takes one model and one optimizer, not {len(models)} and {len(places)}; join several "
             "models in an nn.ModuleDict, and give frozen ones to accelerator.prepare afterwards"
         )
-    if accelerator._models:
-        raise InputError("this accelerator has prepared a model already; call prepare first, and only once")
+    if accelerator._models or accelerator._optimizers:
+        raise InputError(
+            "this accelerator has prepared a model or an optimizer already; call prepare first, and only once"
+        )
     accelerators.adapt(accelerator)
     prepared = accelerator.prepare(*objects)
     optimizer = prepared[places[0]]
     replica = Replica(models[0], [optimizer], options, scaler=accelerator.scaler)
     accelerator._gossip_replica = replica
+    accelerator.prepare_optimizer = _refuse_another_optimizer
     _follow_steps(accelerator, optimizer, replica)
     _follow_checkpoints(accelerator, replica)
     return *prepared, replica.gossip
@@ -52,6 +55,11 @@ def metrics(accelerator: Accelerator) -> dict[str, float]:
     if not hasattr(accelerator, "_gossip_replica"):
         raise InputError("metrics takes the accelerator that you gave to prepare")
     return accelerator._gossip_replica.metrics()
+
+
+def _refuse_another_optimizer(*_: Any, **__: Any) -> NoReturn:
+    way_out = "join the models in an nn.ModuleDict with one optimizer, or make a new Accelerator"
+    raise refuse("a second optimizer", "each rank would train its model alone", way_out)
 
 
 def _follow_steps(accelerator: Accelerator, optimizer: Any, replica: Replica) -> None:
@@ -88,7 +96,7 @@ def _follow_checkpoints(accelerator: Accelerator, replica: Replica) -> None:
     def save_state(*args: Any, **kwargs: Any) -> Any:
         with replica.mean():
             result = plain_save(*args, **kwargs)
-        replica.channel.barrier("to save a checkpoint", replica.channel.patience)
+        replica.await_saved()
         return result
 
     def load_state(*args: Any, **kwargs: Any) -> None:  # its hook knows the folder, but comes too early

@@ -4,6 +4,7 @@ import os
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from decentsgd.integrations._shared import launching, needing
 from decentsgd.integrations._shared.generators import Generators
 from decentsgd.integrations._shared.rank_files import RankFiles
 from decentsgd.integrations._shared.refusing import EVERY_STEP, checked_options, refuse
-from decentsgd.integrations._shared.replica import Replica
+from decentsgd.integrations._shared.replica import SAVING, Replica
 
 with needing("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -33,7 +34,6 @@ __all__ = ["GossipStrategy"]
 _MARK = "decentsgd"  # the key in a checkpoint that ties it to the ranks' files
 _STOP, _TERMINATE = 1, 2
 _SECOND_MODEL = ("WeightAveraging", "StochasticWeightAveraging")
-_SAVING = "to save a checkpoint"
 
 
 class GossipStrategy(DDPStrategy):
@@ -142,12 +142,16 @@ class GossipStrategy(DDPStrategy):
         if self._module.automatic_optimization:
             self._running.step()
         else:  # after the batch, when all optimizers have had their turn and no parameter is toggled off
-            self._has_stepped = True
+            self._note_step()
         return result
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._has_stepped = False
-        result = super().training_step(*args, **kwargs)
+        with ExitStack() as hooks:
+            if not self._module.automatic_optimization:  # it may step them without Lightning's wrapper
+                for optimizer in self.optimizers:
+                    hooks.enter_context(optimizer.register_step_post_hook(self._note_step))
+            result = super().training_step(*args, **kwargs)
         if self._has_stepped:
             self._running.step()
         return result
@@ -188,7 +192,7 @@ class GossipStrategy(DDPStrategy):
             )
         # A name may hold a metric, in which the ranks may differ.
         news = Path(filepath).name, uuid.uuid4().hex, self._removed
-        name, mark, removed = replica.channel.from_first(lambda: news, _SAVING, replica.channel.patience)
+        name, mark, removed = replica.channel.from_first(lambda: news, SAVING, replica.channel.patience)
         path, self._removed = Path(filepath).with_name(name), []
         replica.save(files := _files_of(path), mark)
         if min(files.visible())[0] == self.global_rank:
@@ -226,6 +230,9 @@ class GossipStrategy(DDPStrategy):
     def _running(self) -> Replica:
         assert self._replica is not None
         return self._replica
+
+    def _note_step(self, *_: Any) -> None:
+        self._has_stepped = True
 
     def _note_signal(self, *_: Any, **__: Any) -> None:
         self._signalled = True

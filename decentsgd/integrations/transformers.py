@@ -4,8 +4,8 @@ import inspect
 import os
 import re
 import warnings
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -54,8 +54,9 @@ class GossipTrainer(Trainer):
         self._replica: Replica | None = None
         self._resumed_folder: str | None = None
         self._gossip_metrics: dict[str, float] = {}
+        self._requested = 0  # as bits, in the order of _REQUESTS
         super().__init__(*args, **kwargs)
-        self.callback_handler.callbacks.insert(0, _Hooks(self))
+        self.callback_handler.callbacks.insert(0, _First(self))
 
     @property
     def gossip(self) -> Gossip | None:
@@ -70,12 +71,23 @@ class GossipTrainer(Trainer):
             warnings.warn(f"gossip uses no DDP, so it ignores {', '.join(idle)}", stacklevel=2)
         self.args.average_tokens_across_devices = False  # a rank's gradient is that of its own mean loss
         super().create_accelerator_and_postprocess()
+        self._dispatch_as_asked = self.accelerator.dataloader_config.dispatch_batches
         accelerators.adapt(self.accelerator)
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with self._dispatching():
+            return super().get_eval_dataloader(*args, **kwargs)
+
+    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with self._dispatching():
+            return super().get_test_dataloader(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self._replica is not None:
             self._replica.close()
-        self._replica = None
+        self._replica, self._requested = None, 0
+        self.remove_callback(_Last)
+        self.add_callback(_Last(self))
         self._resumed_folder = self._common_checkpoint(resume_from_checkpoint)
         try:
             return super().train(self._resumed_folder, *args, **kwargs)
@@ -127,14 +139,30 @@ class GossipTrainer(Trainer):
         if not self.args.save_only_model:  # first, since Trainer ends by deleting older checkpoints
             self._running.save(RankFiles(folder))
         super()._save_checkpoint(model, trial, *args, **kwargs)
-        channel = self._running.channel
-        channel.barrier("to save a checkpoint", channel.patience)
+        self._running.await_saved()
         if not self.args.save_on_each_node and not (folder / _LAST_FILE).exists():
             warnings.warn(f"this host does not see rank 0's checkpoints; {_OWN_DISKS}", stacklevel=1)
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        assert self.model is not None
+        dtypes = {name: parameter.dtype for name, parameter in self.model.named_parameters()}
+        super()._load_from_checkpoint(*args, **kwargs)
+        for name, parameter in self.model.named_parameters():  # peft widens the adapters that it loads
+            parameter.data = parameter.data.to(dtypes.get(name, parameter.dtype))
 
     def _load_best_model(self) -> None:
         self._running.finish()  # first, or what is in flight would land on the best model
         super()._load_best_model()
+
+    @contextmanager
+    def _dispatching(self) -> Iterator[None]:
+        """Rank 0 deals a stream out, as under DDP; otherwise the rows that pad its end would be scored."""
+        loaders = self.accelerator.dataloader_config
+        loaders.dispatch_batches = self._dispatch_as_asked
+        try:
+            yield
+        finally:
+            loaders.dispatch_batches = False
 
     def _mean(self) -> AbstractContextManager[None]:
         return nullcontext() if self._replica is None else self._replica.mean()
@@ -144,9 +172,14 @@ class GossipTrainer(Trainer):
         assert self._replica is not None
         return self._replica
 
+    def _hold_requests(self) -> None:
+        for bit, name in enumerate(_REQUESTS):
+            self._requested |= bool(getattr(self.control, name)) << bit
+            setattr(self.control, name, False)
+
     def _settle_requests(self, meeting: bool) -> None:
-        asked = sum(bool(getattr(self.control, name)) << bit for bit, name in enumerate(_REQUESTS))
-        granted = self._running.requests.settle(asked, meeting)
+        self._hold_requests()
+        granted, self._requested = self._running.requests.settle(self._requested, meeting), 0
         for bit, name in enumerate(_REQUESTS):
             setattr(self.control, name, bool(granted >> bit & 1))
 
@@ -176,11 +209,15 @@ def with_gossip(trainer: type[T]) -> type[T]:
     return cast(type[T], type(f"Gossip{trainer.__name__}", (GossipTrainer, trainer), {}))
 
 
-class _Hooks(TrainerCallback):
-    """The points that Trainer offers only to callbacks. It comes before the user's."""
+class _Hook(TrainerCallback):
+    """For the points that Trainer offers only to callbacks."""
 
     def __init__(self, trainer: GossipTrainer) -> None:
         self._trainer = trainer
+
+
+class _First(_Hook):
+    """Before the user's callbacks, so that they see the model after gossip."""
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer = self._trainer
@@ -203,6 +240,13 @@ class _Hooks(TrainerCallback):
         self._trainer._running.finish()
         if self._trainer.args.load_best_model_at_end:  # it may be on rank 0's disk alone
             averaging.broadcast_(given["model"], self._trainer._running.channel)
+
+
+class _Last(_Hook):
+    """After the user's callbacks, which may ask to stop."""
+
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        self._trainer._hold_requests()  # or this rank alone would leave its epoch before the step's end
 
 
 launching.pose_as_torchrun()

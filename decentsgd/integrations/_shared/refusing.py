@@ -27,9 +27,7 @@ def checked_options(options: Any) -> dict[str, Any]:
         if name not in known:
             raise InputError(f"{name!r} is not an option of gossip here; the options are {', '.join(known)}")
     if options.get("survive"):
-        raise InputError(
-            "survive cannot work here, since the framework's own calls need all ranks; leave it out"
-        )
+        raise refuse("survive", "the framework's own calls need all ranks")
     return dict(options)
 
 

@@ -23,7 +23,7 @@ from decentsgd.integrations._shared.refusing import require_independent
 from decentsgd.integrations._shared.requests import Requests
 from decentsgd.integrations._shared.sketching import sketch
 
-_SAVING, _RESUMING = "to save a checkpoint", "to resume from a checkpoint"
+SAVING, _RESUMING = "to save a checkpoint", "to resume from a checkpoint"
 
 _log = logging.getLogger("decentsgd")
 
@@ -139,9 +139,13 @@ class Replica:
                 channel.rank, channel.size, {"mark": mark, "gossip": state, "rest": rest, "parts": parts}
             )
 
-        channel.together(files.remove, _SAVING)
+        channel.together(files.remove, SAVING)
         with self._own():
-            channel.together(write, _SAVING, channel.patience)
+            channel.together(write, SAVING, channel.patience)
+
+    def await_saved(self) -> None:
+        """Return once the framework has written its own files, on whichever ranks it does."""
+        self.channel.barrier(SAVING, self.channel.patience)
 
     def resume(self, files: RankFiles, mark: str | None = None) -> None:
         """Call it once the framework has given all ranks the mean model and rank 0's optimizer."""
@@ -162,7 +166,8 @@ class Replica:
                     "and optimizer, and gossip starts afresh"
                 )
         elif channel.size not in sizes:
-            self.gossip.resume(read(rank, size, lazily=True)["gossip"] for rank, size in visible)
+            with self._trainable_as(lambda: read(*visible[0], lazily=True) if visible else None):
+                self.gossip.resume(read(rank, size, lazily=True)["gossip"] for rank, size in visible)
         elif lacking := [rank for rank, each in seen.items() if (rank, channel.size) not in each]:
             raise InputError(
                 f"{name_ranks(lacking)} cannot go on without {files.path(lacking[0], channel.size)}; bring "
@@ -170,10 +175,29 @@ class Replica:
             )
         else:
             own = channel.together(lambda: read(channel.rank, channel.size), _RESUMING, channel.patience)
-            self.gossip.resume(own["gossip"])
+            with self._trainable_as(lambda: own):
+                self.gossip.resume(own["gossip"])
             self._assign(own["rest"])
             for name in own["parts"].keys() & self._parts.keys():
                 self._parts[name].load_state_dict(own["parts"][name])
+
+    @contextmanager
+    def _trainable_as(self, content: Callable[[], dict[str, Any] | None]) -> Iterator[None]:
+        """A script that unfreezes layers as it goes has yet to do so when the framework resumes."""
+        saved = self.channel.collect(
+            lambda: set(found["gossip"]["parameters"]) if (found := content()) else set(),
+            _RESUMING,
+            self.channel.patience,
+        )
+        names: set[str] = set().union(*saved.values())
+        changed = [p for name, p in self.model.named_parameters() if p.requires_grad != (name in names)]
+        for parameter in changed:
+            parameter.requires_grad ^= True
+        try:
+            yield
+        finally:
+            for parameter in changed:
+                parameter.requires_grad ^= True
 
     def _changing(self) -> dict[str, Tensor]:
         """The buffers, and the parameters that have been trained. LoRA's frozen base is not among them."""
