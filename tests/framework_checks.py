@@ -454,6 +454,21 @@ def lightning_ends_all_ranks_in_one_step_after_a_sigterm_to_one(out):
     assert world.group.allgather(len(model.batches)) == [6, 6]
 
 
+# The rest
+
+
+def accelerate_warns_of_a_padded_stream_and_its_way_out_works(out):
+    forget_accelerators()
+    accelerator, net = Accelerator(), Net()
+    loader = partial(torch.utils.data.DataLoader, Stream(torch.arange(21)), 4)
+    dealt = accelerator.prepare(loader())
+    *_, padded, _ = prepare(accelerator, net, torch.optim.SGD(net.parameters()), loader())
+    with pytest.warns(UserWarning, match="cannot drop the rows"):
+        assert sum(len(accelerator.gather_for_metrics(batch)) for batch in padded) == 24
+    with warnings.catch_warnings(action="error"):
+        same(torch.cat([accelerator.gather_for_metrics(batch) for batch in dealt]), torch.arange(21))
+
+
 def refuses_by_name(out):
     def trainer(gossip=None, **changed):
         arguments = training_arguments(out)

@@ -1,5 +1,6 @@
 """Gossip in place of DDP in a loop written with accelerate. Import this before you make the Accelerator."""
 
+import warnings
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ from decentsgd.integrations._shared.replica import Replica
 
 with needing("accelerate"):
     from accelerate import Accelerator
+    from accelerate.data_loader import IterableDatasetShard
     from accelerate.scheduler import AcceleratedScheduler
 
 __all__ = ["metrics", "prepare"]
@@ -47,6 +49,7 @@ def prepare(accelerator: Accelerator, *objects: Any, **options: Any) -> tuple[An
     accelerator.prepare_optimizer = _refuse_another_optimizer
     _follow_steps(accelerator, optimizer, replica)
     _follow_checkpoints(accelerator, replica)
+    _warn_of_padding(accelerator)
     return *prepared, replica.gossip
 
 
@@ -106,6 +109,22 @@ def _follow_checkpoints(accelerator: Accelerator, replica: Replica) -> None:
     accelerator.register_save_state_pre_hook(lambda _, __, folder: replica.save(RankFiles(folder)))
     accelerator.register_load_state_pre_hook(lambda _, folder: folders.append(folder))
     accelerator.save_state, accelerator.load_state = save_state, load_state
+
+
+def _warn_of_padding(accelerator: Accelerator) -> None:
+    plain_gather = accelerator.gather_for_metrics
+
+    def gather_for_metrics(*args: Any, **kwargs: Any) -> Any:
+        rows = getattr(accelerator.gradient_state.active_dataloader, "dataset", None)
+        if isinstance(rows, IterableDatasetShard) and accelerator.gradient_state.remainder < 0:
+            warnings.warn(
+                "gather_for_metrics cannot drop the rows that pad this iterable data set's last batch; to "
+                "evaluate on it, give its loader to accelerator.prepare before you call decentsgd's prepare",
+                stacklevel=2,
+            )
+        return plain_gather(*args, **kwargs)
+
+    accelerator.gather_for_metrics = gather_for_metrics
 
 
 launching.pose_as_torchrun()

@@ -42,6 +42,7 @@ CHECKS = {
         "lightning_resumes_from_disks_that_are_not_shared",
         "lightning_gossips_once_a_batch_under_manual_optimization",
         "lightning_resumes_exactly_after_unfreezing",
+        "accelerate_warns_of_a_padded_stream_and_its_way_out_works",
         "refuses_by_name",
         "lightning_ends_all_ranks_in_one_step_after_a_sigterm_to_one",
     ],
