@@ -1,8 +1,9 @@
 """Gossip in place of DDP in a loop written with accelerate. Import this before you make the Accelerator."""
 
+import warnings
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -10,11 +11,12 @@ from torch.optim import Optimizer
 from decentsgd.errors import InputError
 from decentsgd.integrations._shared import accelerators, launching, needing
 from decentsgd.integrations._shared.rank_files import RankFiles
-from decentsgd.integrations._shared.refusing import checked_options
+from decentsgd.integrations._shared.refusing import checked_options, refuse
 from decentsgd.integrations._shared.replica import Replica
 
 with needing("accelerate"):
     from accelerate import Accelerator
+    from accelerate.data_loader import IterableDatasetShard
     from accelerate.scheduler import AcceleratedScheduler
 
 __all__ = ["metrics", "prepare"]
@@ -35,15 +37,19 @@ def prepare(accelerator: Accelerator, *objects: Any, **options: Any) -> tuple[An
             f"prepare takes one model and one optimizer, not {len(models)} and {len(places)}; join several "
             "models in an nn.ModuleDict, and give frozen ones to accelerator.prepare afterwards"
         )
-    if accelerator._models:
-        raise InputError("this accelerator has prepared a model already; call prepare first, and only once")
+    if accelerator._models or accelerator._optimizers:
+        raise InputError(
+            "this accelerator has prepared a model or an optimizer already; call prepare first, and only once"
+        )
     accelerators.adapt(accelerator)
     prepared = accelerator.prepare(*objects)
     optimizer = prepared[places[0]]
     replica = Replica(models[0], [optimizer], options, scaler=accelerator.scaler)
     accelerator._gossip_replica = replica
+    accelerator.prepare_optimizer = _refuse_another_optimizer
     _follow_steps(accelerator, optimizer, replica)
     _follow_checkpoints(accelerator, replica)
+    _warn_of_padding(accelerator)
     return *prepared, replica.gossip
 
 
@@ -52,6 +58,11 @@ def metrics(accelerator: Accelerator) -> dict[str, float]:
     if not hasattr(accelerator, "_gossip_replica"):
         raise InputError("metrics takes the accelerator that you gave to prepare")
     return accelerator._gossip_replica.metrics()
+
+
+def _refuse_another_optimizer(*_: Any, **__: Any) -> NoReturn:
+    way_out = "join the models in an nn.ModuleDict with one optimizer, or make a new Accelerator"
+    raise refuse("a second optimizer", "each rank would train its model alone", way_out)
 
 
 def _follow_steps(accelerator: Accelerator, optimizer: Any, replica: Replica) -> None:
@@ -88,7 +99,7 @@ def _follow_checkpoints(accelerator: Accelerator, replica: Replica) -> None:
     def save_state(*args: Any, **kwargs: Any) -> Any:
         with replica.mean():
             result = plain_save(*args, **kwargs)
-        replica.channel.barrier("to save a checkpoint", replica.channel.patience)
+        replica.await_saved()
         return result
 
     def load_state(*args: Any, **kwargs: Any) -> None:  # its hook knows the folder, but comes too early
@@ -98,6 +109,22 @@ def _follow_checkpoints(accelerator: Accelerator, replica: Replica) -> None:
     accelerator.register_save_state_pre_hook(lambda _, __, folder: replica.save(RankFiles(folder)))
     accelerator.register_load_state_pre_hook(lambda _, folder: folders.append(folder))
     accelerator.save_state, accelerator.load_state = save_state, load_state
+
+
+def _warn_of_padding(accelerator: Accelerator) -> None:
+    plain_gather = accelerator.gather_for_metrics
+
+    def gather_for_metrics(*args: Any, **kwargs: Any) -> Any:
+        rows = getattr(accelerator.gradient_state.active_dataloader, "dataset", None)
+        if isinstance(rows, IterableDatasetShard) and accelerator.gradient_state.remainder < 0:
+            warnings.warn(
+                "gather_for_metrics cannot drop the rows that pad this iterable data set's last batch; to "
+                "evaluate on it, give its loader to accelerator.prepare before you call decentsgd's prepare",
+                stacklevel=2,
+            )
+        return plain_gather(*args, **kwargs)
+
+    accelerator.gather_for_metrics = gather_for_metrics
 
 
 launching.pose_as_torchrun()
