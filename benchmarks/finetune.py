@@ -3,7 +3,7 @@
     mpirun -np 2 python benchmarks/finetune.py
 
 It prints the share of DDP's gain in held-out loss that gossip reaches, and the bytes. The model is
-downloaded. The defaults take about ten minutes of CPU time.
+downloaded. The defaults take about a quarter of an hour of CPU time.
 """
 
 import argparse
@@ -69,12 +69,13 @@ def main(given: argparse.Namespace, out: str) -> None:
     ring = given.steps * 8 * (world.size - 1) / world.size * ddp.get_num_trainable_parameters()
     lines = [("no training", before, 0), ("Trainer with DDP", best, ring)]
     del ddp
-    for traffic in given.traffic:
+    settings = {f"traffic={traffic:g}": {"traffic": traffic} for traffic in given.traffic}
+    for name, options in (settings | {"the final average alone": {"budget": 0}}).items():
         gc.collect()
-        ours = trainer(given, out, GossipTrainer, gossip={"traffic": traffic})
+        ours = trainer(given, out, GossipTrainer, gossip=options)
         ours.train()
         sent = max(world.group.allgather(ours.gossip.bytes_sent))
-        lines.append((f"GossipTrainer, traffic={traffic:g}", ours.evaluate()["eval_loss"], sent))
+        lines.append((f"GossipTrainer, {name}", ours.evaluate()["eval_loss"], sent))
         ours.gossip.close()
     if world.rank == 0:
         header = [
