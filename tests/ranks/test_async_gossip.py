@@ -61,7 +61,9 @@ def test_the_sum_is_kept_when_ranks_take_different_numbers_of_steps(comm, wire):
         distance = gossip.disagreement()
         own = models(comm, model)
         np.testing.assert_allclose(own.mean(0), mean, atol=1e-5 if wire == "diff4" else 1e-12)
-        assert distance == pytest.approx(((own - own.mean(0)) ** 2).sum(1).mean(), abs=1e-12)
+        # The bound is finer than float64 resolves here, so the squares must be added in torch's order.
+        squares = torch.from_numpy((own - own.mean(0)) ** 2)
+        assert distance == pytest.approx(sum(row.sum().item() for row in squares) / comm.size, abs=1e-12)
         with gossip.averaged():
             np.testing.assert_allclose(model.x.detach(), own.mean(0), atol=1e-12)
             assert gossip.disagreement() < 1e-20
