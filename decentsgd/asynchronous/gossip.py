@@ -185,7 +185,7 @@ class AsyncGossip:
         self._courier.leave()
         with torch.inference_mode(False), torch.no_grad():
             flat.release()
-            self._hand_over(flat)
+            flat.add_to_model(self._stand_in.owed)
         self._flat = None
         self._stand_in.close()
         self._channel.close()
@@ -241,14 +241,6 @@ class AsyncGossip:
         with self._parameters() as buffers:
             self._stand_in.catch_up(buffers)
         self._channel.barrier(what)
-
-    def _hand_over(self, flat: FlatState) -> None:
-        """Add what is owed to those parameters that are still there, whatever the user has done to them."""
-        owed, tensors = self._stand_in.owed, dict(self._model.named_parameters())
-        places = {(slot.buffer, slot.offset): slot for slot in flat.slots if slot.name in tensors}
-        for slot in places.values():
-            if (tensor := tensors[slot.name]).shape == slot.shape:
-                tensor.add_(slot.view(owed).to(tensor))
 
     def _report_findings(self) -> None:
         if self._channel.is_first and self._stand_in.mixer.findings.at_rounding_floor:

@@ -68,6 +68,10 @@ class Agreement:
         """Every live rank's value, on every rank, in rank order. Values are pickled."""
         return self.group.gather_live(value, what, timeout)
 
+    def hosts(self, what: str) -> list[int]:
+        """For each live rank, the lowest rank on its host."""
+        return list(self.gather(min(self.group.host_ranks()), what).values())
+
     def barrier(self, what: str, timeout: float | None = None) -> None:
         self.gather(None, what, timeout)
 

@@ -162,7 +162,7 @@ class Group(ABC):
 
     def vote(self, flag: bool) -> Vote:
         """Start asking whether any rank says True. Its `result` must be read."""
-        return _PostalVote(self, flag)
+        return _PostalVote(self, flag, _VOTE_TAG)
 
     def combine(self, value: Any, function: Callable[[list[Any]], T], what: str) -> T:
         """`function` of all ranks' values, called once. Nothing is copied. Only `in_one_process`."""
@@ -208,22 +208,29 @@ class Group(ABC):
         return pickle.loads(reply) if reply else {}
 
 
-class _PostalVote:
-    """Every rank tells every other, so nothing has to be passed on while the ranks are busy."""
+class Circular:
+    """Every rank sends every other one byte, so nothing has to be passed on while the ranks are busy."""
 
-    def __init__(self, group: Group, flag: bool) -> None:
+    def __init__(self, group: Group, byte: int, tag: int) -> None:
         self._group = group
-        self._flags = [bytearray([flag]) for _ in range(group.size)]
+        self._bytes = [bytearray([byte]) for _ in range(group.size)]
         others = [rank for rank in range(group.size) if rank != group.rank]
-        sends = [Message(self._flags[group.rank], rank, _VOTE_TAG, True) for rank in others]
-        self._transfers = group.start(sends + [Message(self._flags[r], r, _VOTE_TAG, False) for r in others])
+        sends = [Message(self._bytes[group.rank], rank, tag, True) for rank in others]
+        self._transfers = group.start(sends + [Message(self._bytes[r], r, tag, False) for r in others])
 
+    def read(self, what: str, timeout: float | None = None) -> list[int]:
+        """Each rank's byte. Only the first call waits."""
+        self._group.wait(self._transfers, what, timeout)
+        self._transfers = ()
+        return [each[0] for each in self._bytes]
+
+
+class _PostalVote(Circular):
     def advance(self) -> None:
         pass
 
     def result(self, what: str, timeout: float | None = None) -> bool:
-        self._group.wait(self._transfers, what, timeout)
-        return any(flag[0] for flag in self._flags)
+        return any(self.read(what, timeout))
 
 
 def ranks_by_colour(choices: Sequence[tuple[int | None, int]]) -> dict[int | None, list[int]]:

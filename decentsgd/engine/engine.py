@@ -16,7 +16,6 @@ from decentsgd.engine.optimizers import OptimizerWatch, Rates
 from decentsgd.engine.overlapped import Overlapped
 from decentsgd.engine.rounds import RoundRunner, Turn
 from decentsgd.engine.settings import OPTIMIZER_HOOKS, Settings, needs_optimizer
-from decentsgd.engine.sharding import local
 from decentsgd.engine.slices import Slice
 from decentsgd.engine.streamed import Streamed
 from decentsgd.engine.timing import Blocking
@@ -245,10 +244,7 @@ class Engine:
         for part, change in changes:
             part.of(buffers).add_(change)
         self.nodes.spread_(buffers, "to take in a changed model")
-        tensors = {name: local(parameter) for name, parameter in self._model.named_parameters()}
-        for slot in {(slot.buffer, slot.offset): slot for slot in self.flat.slots}.values():
-            if slot.name in tensors and tensors[slot.name].shape == slot.shape:
-                tensors[slot.name].add_(slot.view(buffers).to(tensors[slot.name]))
+        self.flat.add_to_model(buffers)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from decentsgd.engine.layout import Slot, buffer_lengths, lay_out, trainable
+from decentsgd.engine.sharding import local
 
 Allocator = Callable[[int, torch.dtype, torch.device], Tensor]
 _Place = tuple[int, int]  # a buffer and an offset; parameters that share their memory have the same
@@ -80,6 +81,14 @@ class FlatState:
             for tensor, view, before in visits:
                 tensor.copy_(view)
                 view.copy_(before)
+
+    def add_to_model(self, changes: list[Tensor]) -> None:
+        """Add what is laid out like the buffers to the parameters that are still there, wherever they lie."""
+        tensors = {name: local(parameter) for name, parameter in self._model.named_parameters()}
+        for slots in self._places.values():
+            slot = next((slot for slot in reversed(slots) if slot.name in tensors), None)
+            if slot is not None and (tensor := tensors[slot.name]).shape == slot.shape:
+                tensor.add_(slot.view(changes).to(tensor))
 
     def release(self) -> None:
         """Give each parameter that lies in the buffers ordinary memory of its own."""

@@ -6,15 +6,16 @@ noisy mixing loses. The constants were tuned on an image task with SGD and a tex
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torch import nn
 
 from decentsgd.algorithms import Outer
-from decentsgd.engine.layout import lay_out
+from decentsgd.engine.layout import Slot, lay_out
 from decentsgd.engine.settings import Settings
 from decentsgd.engine.sharding import local
+from decentsgd.engine.slices import Slice
 from decentsgd.engine.stability import QuasiGlobal, is_stable
 from decentsgd.errors import InputError
 from decentsgd.exchange.wires import build_wire
@@ -88,11 +89,9 @@ class Spender:
         return messages_per_step(schedule) * self._message_share(settings, schedule.size or 1)
 
     def _message_share(self, settings: Settings, ranks: int) -> float:
-        wire, types = build_wire(settings.wire), {slot.buffer: slot.dtype.to_real() for slot in self._slots}
         slices = settings.slices(self._slots)
         ddp = 2 * (ranks - 1) / ranks * 4 * sum(part.stop - part.start for part in slices)
-        sent = sum(wire.bytes_for(part.stop - part.start, types[part.buffer]) for part in slices)
-        return sent / ddp if ddp else 0.0
+        return _wire_bytes(settings, self._slots, slices) / ddp if ddp else 0.0
 
     def _wires(self, settings: Settings, full: Schedule, allowed: float, free: bool) -> list[str | None]:
         """The wire of first choice, then others that may be stable where it is not."""
@@ -155,14 +154,18 @@ class Spender:
 def message_of(settings: Settings, model: nn.Module) -> Message:
     """What a round sends over a link. A rank's slices follow one another, so each pays the latency."""
     slots = lay_out(model)
-    wire, types = build_wire(settings.wire), {slot.buffer: slot.dtype.to_real() for slot in slots}
     slices = replace(settings, turns=1).slices(slots)
-    sent = sum(wire.bytes_for(part.stop - part.start, types[part.buffer]) for part in slices)
+    sent = _wire_bytes(settings, slots, slices)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # The other shards of a site's model cross the same link.
     shards = sum(p.numel() for p in trained) / max(1, sum(local(p).numel() for p in trained))
     in_a_row = max(Counter(part.stripe for part in slices).values(), default=1)
-    return Message(max(sent * shards, 1.0), wire.trips * in_a_row)
+    return Message(max(sent * shards, 1.0), build_wire(settings.wire).trips * in_a_row)
+
+
+def _wire_bytes(settings: Settings, slots: Sequence[Slot], slices: Sequence[Slice]) -> int:
+    wire, types = build_wire(settings.wire), {slot.buffer: slot.dtype.to_real() for slot in slots}
+    return sum(wire.bytes_for(part.stop - part.start, types[part.buffer]) for part in slices)
 
 
 def summary(settings: Settings, schedule: Schedule, share: float) -> str:

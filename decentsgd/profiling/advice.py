@@ -10,12 +10,12 @@ import networkx as nx
 import torch
 
 from decentsgd.exchange.wires import build_wire
+from decentsgd.exchange.wires.difference import Difference
 from decentsgd.graph_manager import build_schedule
 from decentsgd.graph_manager.graphs.links import links_of
 from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
 from decentsgd.profiling.plan import BUSY, ddp_bytes, traffic_share
 
-_TRIPS = 2  # the difference wire's probes, then its codes
 _LONGEST_DELAY = 16  # steps; a correction that is older costs more accuracy than waiting for it costs time
 _UNEQUAL = 2  # the slowest edge's time over the fastest's, from which it pays to plan for them
 
@@ -35,7 +35,7 @@ def advise(
     """
     narrow_bytes = _bytes("diff3", values)
     timed = nx.Graph(
-        (*edge, {"weight": link.seconds(narrow_bytes, _TRIPS), "link": link})
+        (*edge, {"weight": link.seconds(narrow_bytes, Difference.trips), "link": link})
         for edge, link in links_of(measured).items()
     )
     times = nx.get_edge_attributes(timed, "weight").values()
@@ -46,7 +46,7 @@ def advise(
     link = max((data for *_, data in timed.edges(data=True)), key=itemgetter("weight"))["link"]
 
     # A slice pays the latency however small it is, so it should take about as long again to send.
-    waiting_s, s_per_byte = link.seconds(0, _TRIPS), link.seconds(1, 0)
+    waiting_s, s_per_byte = link.seconds(0, Difference.trips), link.seconds(1, 0)
     slice_s = waiting_s + min(waiting_s, narrow_bytes * s_per_byte)
     step_s = max(step_s, slice_s / _LONGEST_DELAY)
     delay = max(1, math.ceil(slice_s / step_s))

@@ -26,7 +26,7 @@ Edge = tuple[int, int]
 def node_ranks(channel: Channel, sites: str | None) -> list[int]:
     """The lowest rank of each node: of each host, of `sites` equal parts, or else every rank. Collective."""
     if sites == "host":
-        return sorted(set(_hosts(channel).values()))
+        return sorted(set(channel.hosts(_WHAT)))
     count = int(sites or channel.size)
     if channel.size % count:
         raise InputError(
@@ -42,7 +42,7 @@ def measure_links(channel: Channel, graph: nx.Graph, ranks: Sequence[int], secon
     Nobody can tell which pairs share a link, so only one is measured at a time. It stands for all edges
     between the same two hosts. Those that connect the graph come first, and are measured in any case.
     """
-    hosts, names = _hosts(channel), channel.gather(socket.gethostname(), _WHAT)
+    hosts, names = channel.hosts(_WHAT), channel.gather(socket.gethostname(), _WHAT)
     needed, rest = _in_order(graph, [hosts[rank] for rank in ranks])
     measured = nx.Graph()
     measured.add_nodes_from((node, {"host": names[rank]}) for node, rank in enumerate(ranks))
@@ -64,11 +64,6 @@ def save_links(graph: nx.Graph, path: Path) -> None:
             (nx.write_graphml if path.suffix.lower() == ".graphml" else nx.write_gml)(graph, file)
     except Failure as error:
         raise InputError(f"{error}; choose another path") from error
-
-
-def _hosts(channel: Channel) -> dict[int, int]:
-    """Each rank's host, named by its lowest rank."""
-    return channel.gather(min(channel.group.host_ranks()), _WHAT)
 
 
 def _in_order(graph: nx.Graph, hosts: Sequence[int]) -> tuple[list[list[Edge]], list[list[Edge]]]:

@@ -78,7 +78,7 @@ def _train(request: Request, group: Group | None, prints: bool, started: Callabl
             request, graph = _for_ranks(request, ranks, None)
         else:
             with contextlib.closing(Agreement(group)) as ranks_agree:
-                hosts = _hosts(ranks_agree) if request.options.sites == "host" else []
+                hosts = ranks_agree.hosts("at start-up") if request.options.sites == "host" else []
                 checks = functools.partial(_for_ranks, request, group.size, group, hosts)
                 request, graph = ranks_agree.together(checks, "at start-up")
     except InputError as error:
@@ -147,11 +147,6 @@ def _explain(found: Difference) -> str:
         f"{flag(found.name)} is {show(found.value)} on rank {found.rank} but {show(found.other_value)} "
         f"on rank {found.other_rank}; give all ranks the same flags"
     )
-
-
-def _hosts(ranks: Agreement) -> list[int]:
-    """For each rank, the first on its host."""
-    return list(ranks.gather(ranks.group.host_ranks()[0], "at start-up").values())
 
 
 def _for_ranks(

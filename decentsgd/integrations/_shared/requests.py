@@ -4,9 +4,10 @@ from collections import deque
 from functools import reduce
 from operator import and_, or_
 
-from decentsgd.comm.group import Group, Message
+from decentsgd.comm.group import Circular, Group
 
 LAG_STEPS = 16
+_WHAT = "to settle what the callbacks asked for"
 
 
 class Requests:
@@ -17,7 +18,7 @@ class Requests:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._unread: deque[_Round] = deque()
+        self._unread: deque[Circular] = deque()
 
     def settle(self, asked: int, meeting: bool = False) -> int:
         """What all ranks do now. All call it equally often, and agree on whether this is a `meeting`.
@@ -25,24 +26,9 @@ class Requests:
         What all asked for is granted at once. What only some did is granted when the ranks next meet,
         and at the latest `LAG_STEPS` calls later.
         """
-        self._unread.append(latest := _Round(self._group, asked))
-        meeting = meeting or bool(asked and reduce(and_, latest.read()))
+        self._unread.append(latest := Circular(self._group, asked, tag=0))
+        meeting = meeting or bool(asked and reduce(and_, latest.read(_WHAT)))
         granted = 0
         while len(self._unread) > (0 if meeting else LAG_STEPS):
-            granted |= reduce(or_, self._unread.popleft().read())
+            granted |= reduce(or_, self._unread.popleft().read(_WHAT))
         return granted
-
-
-class _Round:
-    def __init__(self, group: Group, asked: int) -> None:
-        self._group, self._bytes = group, [bytearray([asked]) for _ in range(group.size)]
-        others = [rank for rank in range(group.size) if rank != group.rank]
-        self._transfers = group.start(
-            [Message(self._bytes[group.rank], rank, 0, True) for rank in others]
-            + [Message(self._bytes[rank], rank, 0, False) for rank in others]
-        )
-
-    def read(self) -> list[int]:
-        self._group.wait(self._transfers, "to settle what the callbacks asked for")
-        self._transfers = ()
-        return [each[0] for each in self._bytes]

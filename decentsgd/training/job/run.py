@@ -82,10 +82,10 @@ class Run:
     def set_up(self, group: Group, graph: nx.Graph | None) -> None:
         """What fails here on one rank is raised on all, and leaves the folder as it was."""
         options, channel = self.options, self.channel
-        world = self._everywhere(lambda: init(group, options.device))
+        world = self.everywhere(lambda: init(group, options.device))
         self._prunes = world.local_rank == 0 or options.survive
-        rule = self._everywhere(lambda: building.build_rule(options))
-        schedule = self._everywhere(lambda: building.build_schedule(options, graph))
+        rule = self.everywhere(lambda: building.build_rule(options))
+        schedule = self.everywhere(lambda: building.build_schedule(options, graph))
         links = self._once(lambda: modelled_links(options, graph))
 
         self.folder = RunFolder(options.out, options.resume, channel)
@@ -103,12 +103,12 @@ class Run:
         if stored is not None:
             resuming.check_inputs(self.inputs, stored, channel.size)
         self.dealer = dealer_for(work, options, range(options.first_trainer, replicas))
-        example = self._everywhere(work.example)
+        example = self.everywhere(work.example)
         seed_generators(options.seed, torch.device("cpu"))
-        model, self.metrics = self._everywhere(lambda: work.build_model(example))
+        model, self.metrics = self.everywhere(lambda: work.build_model(example))
         check_goal(options, work.task, self.metrics)
         if self.dealer.smallest_batch < 2 * (options.microbatches if options.stages > 1 else 1):
-            self._everywhere(lambda: work.refuse_lone_examples(model))
+            self.everywhere(lambda: work.refuse_lone_examples(model))
         parameters = sum(parameter.numel() for parameter in model.parameters())
 
         if stored is None:
@@ -118,14 +118,14 @@ class Run:
             chosen = storage.from_fields(constants.Constants, stored.tuning)
             if not stored.continues_exactly(channel.size):
                 self.progress = snapshots.restore_average(self, stored, model)
-        self.learner = learner = self._everywhere(
+        self.learner = learner = self.everywhere(
             lambda: build_learner(options, model, work.task, self.metrics, world, chosen, example)
         )
         self.shared_resources.callback(learner.close)
         self.constants = dataclasses.replace(chosen, balance=learner.balance)
         self.local_step = LocalStep(learner, options)
         optimizer = self.local_step.optimizer
-        self.method = self._everywhere(
+        self.method = self.everywhere(
             lambda: building.build_method(
                 options, learner, optimizer, graph, rule, schedule, chosen.piece_bytes
             )
@@ -407,7 +407,7 @@ class Run:
         for note in notes:
             self.console.say(f"note: {note}")
 
-    def _everywhere(self, function: Callable[[], T]) -> T:
+    def everywhere(self, function: Callable[[], T]) -> T:
         return self.channel.together(function, "at start-up", self.channel.patience)
 
     def _once(self, function: Callable[[], T]) -> T:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -17,8 +17,6 @@ from decentsgd.training.storage.checkpoints import Manifest, rank_file
 
 if TYPE_CHECKING:
     from decentsgd.training.job.run import Run
-
-T = TypeVar("T")
 
 
 def take(run: Run, combiner_state: dict[str, Any]) -> tuple[Manifest, dict[str, Any]]:
@@ -54,7 +52,7 @@ def restore_average(run: Run, stored: Manifest, model: nn.Module) -> Progress:
     average, histories = channel.from_first(
         lambda: resuming.average_ranks(run.checkpoints, stored, model), what, channel.patience
     )
-    _everywhere(run, lambda: resuming.load_model(model, average, run.work.model_name))
+    run.everywhere(lambda: resuming.load_model(model, average, run.work.model_name))
     own = histories.get(rank_file(channel.rank), absent_lines(len(stored.history)))
     return Progress(stored.step, stored.epoch, 0, stored.history, Tally(), list(own), changes=stored.changes)
 
@@ -63,7 +61,7 @@ def restore(run: Run, stored: Manifest) -> list[str]:
     """Take up the checkpoint, and enter any change in the progress. Returns what to tell the user."""
     before, notes = resuming.differences(run.options, stored, run.channel.size), []
     if stored.continues_exactly(run.channel.size):
-        own = _everywhere(run, lambda: _restore_own(run, stored))
+        own = run.everywhere(lambda: _restore_own(run, stored))
         if not _loads(run, own, retuned=bool(before)):
             notes.append(_resume_gossip(run, own))
         elif before:
@@ -93,7 +91,7 @@ def _restore_own(run: Run, stored: Manifest) -> dict[str, Any]:
 def _loads(run: Run, state: dict[str, Any], retuned: bool) -> bool:
     """Load it exactly, or return False if gossip has other settings for a good reason."""
     try:
-        _everywhere(run, lambda: run.method.combiner.load_state_dict(state))
+        run.everywhere(lambda: run.method.combiner.load_state_dict(state))
     except InputError:
         # Another version may spend the same --traffic differently, and a requeued job may lie on its hosts
         # in another way. A user's own schedule must not change.
@@ -107,7 +105,7 @@ def _loads(run: Run, state: dict[str, Any], retuned: bool) -> bool:
 def _resume_gossip(run: Run, states: dict[str, Any] | Iterable[dict[str, Any]]) -> str:
     gossip = run.method.gossip
     assert gossip is not None
-    return _everywhere(run, lambda: gossip.resume(states))
+    return run.everywhere(lambda: gossip.resume(states))
 
 
 def _stage_states(run: Run, stored: Manifest) -> Iterator[dict[str, Any]]:
@@ -117,7 +115,3 @@ def _stage_states(run: Run, stored: Manifest) -> Iterator[dict[str, Any]]:
     for rank in range(run.channel.rank % stages, stored.ranks, stages):
         if rank not in dead:
             yield run.checkpoints.load(rank_file(rank))["mixer"] | {"dead": dead}
-
-
-def _everywhere(run: Run, function: Callable[[], T]) -> T:
-    return run.channel.together(function, "at start-up", run.channel.patience)
