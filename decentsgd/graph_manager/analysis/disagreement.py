@@ -23,7 +23,12 @@ from decentsgd.graph_manager.schedules.matcha import Matcha
 from decentsgd.graph_manager.schedules.matrices import Matrices
 from decentsgd.graph_manager.schedules.random_peer import RandomPeer
 from decentsgd.graph_manager.schedules.rounds import Round
-from decentsgd.graph_manager.schedules.solvers.covariance import CentringMixer, Mixer, gaps, steady_state
+from decentsgd.graph_manager.schedules.solvers.covariance import (
+    CentringOperator,
+    Operator,
+    gaps,
+    steady_state,
+)
 from decentsgd.graph_manager.schedules.solvers.laplacians import Laplacians
 
 #: A rate that would repeat only after more rounds than this is analysed as the nearest one that does not.
@@ -56,23 +61,23 @@ def _of_first_steps(schedule: Schedule) -> float:
         return float("inf")
     times = [t for t, _ in steps]
     noise = np.diff([times[-1] - SAMPLED_STEPS, *times]).tolist()
-    return _of_period([Mixer.of(round_, schedule.size) for _, round_ in steps], noise, schedule.size)
+    return _of_period([Operator.of(round_, schedule.size) for _, round_ in steps], noise, schedule.size)
 
 
 def _of_cycle(rounds: Sequence[Round], schedule: Solved) -> float:
     size, rate = schedule.size, schedule.rate
     if not rounds or not rate:
         return float("inf")
-    kind = Mixer if not isinstance(schedule, Matrices) or keeps_mean(schedule) else CentringMixer
-    mixers = [
+    kind = Operator if not isinstance(schedule, Matrices) or keeps_mean(schedule) else CentringOperator
+    operators = [
         kind.of(round_, size) for round_ in (_debiased(rounds, size) if needs_mass(schedule) else rounds)
     ]
     if isinstance(schedule, LinkAware):
         rate = simple_rate(rate)
-    elif len(mixers) % rate.numerator:
+    elif len(operators) % rate.numerator:
         rate = 1 / (1 / rate).limit_denominator(LONGEST_PATTERN)
-    count = lcm(len(mixers), rate.numerator)
-    return _of_period(mixers * (count // len(mixers)), gaps(count, rate), size)
+    count = lcm(len(operators), rate.numerator)
+    return _of_period(operators * (count // len(operators)), gaps(count, rate), size)
 
 
 def _debiased(rounds: Sequence[Round], size: int) -> Iterator[Round]:
@@ -86,9 +91,9 @@ def _debiased(rounds: Sequence[Round], size: int) -> Iterator[Round]:
         yield Round((u, v, weight * before[u] / masses[v]) for u, v, weight in round_.arcs)
 
 
-def _of_period(mixers: list[Mixer], noise: list[int], size: int) -> float:
+def _of_period(operators: list[Operator], noise: list[int], size: int) -> float:
     with np.errstate(over="ignore", invalid="ignore"):  # a user's matrix may drive the ranks apart
-        after_rounds, _ = steady_state(mixers, noise, size)
+        after_rounds, _ = steady_state(operators, noise, size)
     # Over a gap of g steps the noise of 0, 1, ..., g - 1 silent steps comes on top.
     waiting = Fraction(sum(gap * (gap - 1) for gap in noise), 2 * sum(noise))
     return max(0.0, float(after_rounds) + float(waiting) * (size - 1) / size)

@@ -19,7 +19,7 @@ from decentsgd.errors import InputError
 from decentsgd.graph_manager.graphs.matchings import decompose
 from decentsgd.graph_manager.progress import counting
 from decentsgd.graph_manager.schedules.cycle import Cycle, as_fraction, cycle_state
-from decentsgd.graph_manager.schedules.solvers.covariance import Mixer, add_noise, gaps, steady_state
+from decentsgd.graph_manager.schedules.solvers.covariance import Operator, add_noise, gaps, steady_state
 from decentsgd.graph_manager.schedules.solvers.heavy_matching import HeavyMatchings
 from decentsgd.graph_manager.schedules.solvers.laplacians import across
 
@@ -43,8 +43,8 @@ class Choice(NamedTuple):
     v: np.ndarray
     weights: np.ndarray
 
-    def mixer(self, size: int) -> Mixer:
-        return Mixer(np.append(self.u, self.v), np.append(self.v, self.u), np.tile(self.weights, 2), size)
+    def operator(self, size: int) -> Operator:
+        return Operator(np.append(self.u, self.v), np.append(self.v, self.u), np.tile(self.weights, 2), size)
 
     def pairs(self) -> list[tuple[int, int, float]]:
         return sorted(zip(self.u.tolist(), self.v.tolist(), self.weights.tolist(), strict=True))
@@ -104,7 +104,7 @@ class Planner:
             add_noise(covariance, amount)
             edges = self._matchings.choose(across(covariance, self.u, self.v))
             plan.append(Choice(self.u[edges], self.v[edges], np.full(len(edges), weight)))
-            covariance = plan[-1].mixer(self.size).both(covariance)
+            covariance = plan[-1].operator(self.size).both(covariance)
         return plan[len(noise) :]
 
     def _connects(self, plan: list[Choice]) -> bool:
@@ -127,7 +127,7 @@ class Planner:
 
     def _judged(self, plan: list[Choice], noise: list[float]) -> tuple[float, np.ndarray]:
         """What is to be made small, and the covariance at the end of a period. A sweep may follow."""
-        return steady_state([choice.mixer(self.size) for choice in plan], noise, self.size)
+        return steady_state([choice.operator(self.size) for choice in plan], noise, self.size)
 
     def _offers(self, gains: np.ndarray) -> list[np.ndarray]:
         """The edges of the matchings that are worth a try."""
@@ -140,20 +140,20 @@ class Planner:
     def _sweep(self, plan: list[Choice], noise: list[float], covariance: np.ndarray) -> list[Choice]:
         # Leaving C behind after a matching adds trace(P C) to all later steps together. The matchings are
         # symmetric, so P obeys the covariance's own recurrence, run backwards.
-        mixers = [choice.mixer(self.size) for choice in reversed(plan)]
+        operators = [choice.operator(self.size) for choice in reversed(plan)]
         following = [*noise[1:], noise[0]][::-1]
-        _, price = steady_state(mixers, following, self.size)
+        _, price = steady_state(operators, following, self.size)
         prices = []
-        for mixer, amount in zip(mixers, following, strict=True):
+        for operator, amount in zip(operators, following, strict=True):
             add_noise(price, amount)
             prices.append(price.copy())
-            price = mixer.both(price)
+            price = operator.both(price)
 
         better = []
         for choice, amount in zip(plan, noise, strict=True):
             add_noise(covariance, amount)
             better.append(self._improved(choice, covariance, prices.pop()))
-            covariance = better[-1].mixer(self.size).both(covariance)
+            covariance = better[-1].operator(self.size).both(covariance)
         return better
 
     def _improved(self, choice: Choice, covariance: np.ndarray, price: np.ndarray) -> Choice:

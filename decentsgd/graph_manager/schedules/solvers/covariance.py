@@ -19,7 +19,7 @@ from decentsgd.graph_manager.schedules.rounds import Round
 DENSE_SIZE = 32
 
 
-class Mixer:
+class Operator:
     """A round as an operator on matrices. It touches only the ranks that take part: on a star, two."""
 
     def __init__(self, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, size: int) -> None:
@@ -36,7 +36,7 @@ class Mixer:
             self._matrix = self._matrix[self._few]
 
     @classmethod
-    def of(cls, round_: Round, size: int) -> Mixer:
+    def of(cls, round_: Round, size: int) -> Operator:
         sources, targets, weights = np.reshape(round_.arcs, (-1, 3)).T
         return cls(sources.astype(int), targets.astype(int), weights, size)
 
@@ -57,7 +57,7 @@ class Mixer:
         return symmetric
 
 
-class CentringMixer(Mixer):
+class CentringOperator(Operator):
     """For a round that moves the mean: what it leaves is measured from the new mean."""
 
     def left(self, matrix: np.ndarray) -> np.ndarray:
@@ -79,14 +79,16 @@ def gaps(count: int, rate: Fraction) -> list[int]:
     return [ceil((k + 1) / rate) - ceil(k / rate) for k in range(count)]
 
 
-def steady_state(mixers: Sequence[Mixer], noise: Sequence[float], size: int) -> tuple[float, np.ndarray]:
+def steady_state(
+    operators: Sequence[Operator], noise: Sequence[float], size: int
+) -> tuple[float, np.ndarray]:
     """For rounds that repeat for ever, each after its amount of noise: the mean of ``trace(C) / n`` over
     the ends of rounds, weighted by the noise that follows, and C at the end of a period.
     """
     period, added = np.eye(size) - 1 / size, np.zeros((size, size))
-    for mixer, amount in zip(counting(mixers, "first pass, round"), noise, strict=True):
+    for operator, amount in zip(counting(operators, "first pass, round"), noise, strict=True):
         add_noise(added, amount)
-        period, added = mixer.left(period), mixer.both(added)
+        period, added = operator.left(period), operator.both(added)
     # C = P C P^T + Q, summed by doubling the number of periods.
     for _ in range(48):
         if np.vdot(period, period) < 1e-10:
@@ -96,10 +98,10 @@ def steady_state(mixers: Sequence[Mixer], noise: Sequence[float], size: int) -> 
     else:
         return float("inf"), added
     covariance, total = added, 0.0
-    for mixer, amount, following in zip(
-        counting(mixers, "last pass, round"), noise, [*noise[1:], noise[0]], strict=True
+    for operator, amount, following in zip(
+        counting(operators, "last pass, round"), noise, [*noise[1:], noise[0]], strict=True
     ):
         add_noise(covariance, amount)
-        covariance = mixer.both(covariance)
+        covariance = operator.both(covariance)
         total += following * np.trace(covariance)
     return total / sum(noise) / size, covariance

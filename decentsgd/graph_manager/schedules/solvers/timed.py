@@ -99,7 +99,7 @@ class _TimedPlanner(Planner):
             offers = [(gains[each].sum() / self._time(each) ** thrift, each) for each in self._offers(gains)]
             edges = max(offers, key=itemgetter(0))[1]
             plan.append(Choice(self.u[edges], self.v[edges], np.full(len(edges), MOST_WEIGHT)))
-            covariance = plan[-1].mixer(self.size).both(covariance)
+            covariance = plan[-1].operator(self.size).both(covariance)
         return plan[count:]
 
     def _offers(self, gains: np.ndarray) -> list[np.ndarray]:
