@@ -10,7 +10,12 @@ import release_2
 import toys
 from decentsgd.graph_manager import restore_schedule
 
-CLOSE = {"rtol": 1e-7, "atol": 1e-9}
+ON_A_DIFFERENCE_WIRE = {"traffic", "streamed", "link-aware"}
+
+
+def close(name):
+    """That wire rotates in float32, and Intel's and AMD's matrix products round differently."""
+    return {"rtol": 1e-5, "atol": 1e-6} if name in ON_A_DIFFERENCE_WIRE else {"rtol": 1e-7, "atol": 1e-9}
 
 
 @pytest.mark.parametrize("name", release_2.RUNS)
@@ -19,8 +24,10 @@ def test_a_run_ends_as_in_the_release(tmp_path, capsys, name):
     shutil.copytree(finished, out, ignore=shutil.ignore_patterns("model.pt", "config.json"))
     assert release_2.train(f"{release_2.RUNS[name]} {release_2.LENGTH}", out) == 0
     assert "resuming after step 13" in capsys.readouterr().out
-    torch.testing.assert_close(toys.weights(out), toys.weights(finished), **CLOSE)
-    assert toys.untimed(out) == [pytest.approx(line, rel=1e-7) for line in toys.untimed(finished)]
+    torch.testing.assert_close(toys.weights(out), toys.weights(finished), **close(name))
+    assert toys.untimed(out) == [
+        pytest.approx(line, rel=close(name)["rtol"]) for line in toys.untimed(finished)
+    ]
     ours, theirs = (json.loads((folder / "config.json").read_text()) for folder in (out, finished))
     assert ours["changes"] == theirs["changes"]
 
@@ -33,7 +40,7 @@ def test_a_gossip_ends_as_in_the_release(comm, name):
     with gossip:
         gossip.load_state_dict(stored["half"])
         release_2.advance(model, optimizer, gossip, comm.rank, release_2.STEPS)
-    torch.testing.assert_close(dict(model.state_dict()), stored["end"], **CLOSE)
+    torch.testing.assert_close(dict(model.state_dict()), stored["end"], **close(name))
     assert gossip.bytes_sent == stored["bytes_sent"]
 
 
