@@ -20,6 +20,7 @@ BENCHMARKS = {
     "race": "--ranks 2 --rate 1gbit --steps 50 --goal 60",
     "site_traffic": "--site-ranks 2 --rounds 2",
     "link_figures": "",
+    "latency": "--width 100 --steps 2 --sleep-ms 1 --delays 1",
     "diloco_check": "",
     "stragglers": "--ranks 2 --steps 8 --compute-ms 2",
     "asynchronous": "--seconds 0.5",

@@ -8,6 +8,7 @@ from torch import Tensor
 from decentsgd.algorithms.base import Algorithm
 from decentsgd.algorithms.step import Everyone, Step
 from decentsgd.algorithms.wrapper import Wrapper
+from decentsgd.exchange.scratch import cache_length
 
 
 class WithDrift(Wrapper):
@@ -47,9 +48,10 @@ class WithDrift(Wrapper):
             assert step.before is not None
             for (start, stop), total in own["span"].items():
                 if total > 0:
-                    own["c"][start:stop].add_(
-                        x[start:stop] - step.before[start:stop], alpha=self._gain / total
-                    )
+                    # In short parts, so that the difference needs no memory of the slice's size.
+                    parts = (each[start:stop].split(cache_length(x)) for each in (own["c"], x, step.before))
+                    for c, after, before in zip(*parts, strict=True):
+                        c.add_(after - before, alpha=self._gain / total)
 
     def after_deaths(self, x: Tensor, everyone: Everyone) -> None:
         super().after_deaths(x, everyone)

@@ -16,7 +16,7 @@ from decentsgd import algorithms
 from decentsgd.algorithms import Algorithm, Outer, identity
 from decentsgd.algorithms.drift import WithDrift
 from decentsgd.algorithms.outer import WithOuter
-from decentsgd.engine.layout import Slot
+from decentsgd.engine.layout import Slot, buffer_lengths
 from decentsgd.engine.slices import WHOLE, Slice, cut
 from decentsgd.errors import InputError
 from decentsgd.exchange.wires import WIRES, build_wire
@@ -27,7 +27,8 @@ from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE, LinkAware, 
 
 OPTIMIZER_HOOKS = ("before_optimizer_step", "after_optimizer_step")
 LEAST_TRAFFIC = 0.001
-_LONGEST_SLICE = 2**20  # values
+_SMALL_COPY = 2**20  # values
+_COPIED_PARTS = 8
 _MOST_TURNS = 64
 _WIRE_OF = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -67,9 +68,14 @@ class Settings:
         return self.overlap and bool(needs_it or self.wrapped_rule()._has_own("after_rounds"))
 
     def slices(self, slots: Sequence[Slot]) -> list[Slice]:
-        """Short ones bound the copies that streaming and `after_rounds` need, but change some rules."""
-        needs_copies = self.streams or self.wrapped_rule()._has_own("after_rounds")
-        longest = _LONGEST_SLICE if needs_copies and self.rule.elementwise else None
+        """Each slice pays the latency, so a model is cut no finer than its copies need.
+
+        A streamed one is spread over its turns. Any other is copied for `after_rounds`, a slice at a time,
+        unless that would change the rule's result.
+        """
+        longest = None
+        if not self.streams and self.rule.elementwise and self.wrapped_rule()._has_own("after_rounds"):
+            longest = max(_SMALL_COPY, -(-sum(buffer_lengths(slots)) // _COPIED_PARTS))
         return cut(slots, longest, self.turns, self.stripes, self.delay)
 
     def schedule_for(self, named: Any) -> Any:

@@ -16,7 +16,8 @@ class GpuPiece(Piece):
         self._heard = {peer: self._slot(peer, k, outbox.dtype) for k, peer in enumerate(self.trade.weights)}
         self._ship(dict.fromkeys(self.trade.targets, outbox))
 
-    def post_each(self, messages: Mapping[int, Tensor]) -> None:
+    def post_each(self, messages: Mapping[int, Tensor], longest: int | None = None) -> None:
+        assert longest is None
         self._heard = {peer: torch.empty_like(message) for peer, message in messages.items()}
         self._ship(messages)
 

@@ -1,10 +1,12 @@
 """Mixing a tensor with the neighbours', in pieces.
 
-A few pieces are in flight at once, so that conversion, copies, the wire and the arithmetic overlap.
+Several pieces are in flight at once, so that they share the latency, and so that conversion, copies, the wire
+and the arithmetic overlap.
 """
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -82,26 +84,25 @@ class Mixer:
 
         With `change`, x is set to what would have been added to it.
         """
-        routes = self._routes
-        window: deque[tuple[Piece, Iterator[None]]] = deque()
+        routes, wire = self._routes, self._wire
+        masked, kind = routes.fleet.has_gpus, GpuPiece if x.is_cuda else Piece
+        parts = wire.cut(x, routes.slot_bytes, masked)
 
-        def finish() -> int:
-            piece, rest = window.popleft()
-            next(rest, None)
+        def journey(index: int, start: int) -> Iterator[None]:
+            piece = kind(parts[index], index, start, trade, change, routes, self._scratch, self.findings)
+            yield from (wire.mix_masked if masked else wire.mix)(piece)
             piece.release()
-            return len(piece.x)
 
-        masked, kind, start = routes.fleet.has_gpus, GpuPiece if x.is_cuda else Piece, 0
-        mix = self._wire.mix_masked if masked else self._wire.mix
-        for index, part in enumerate(self._wire.cut(x, routes.slot_bytes, masked)):
-            if len(window) == routes.slots:
-                yield finish()
-            piece = kind(part, index, start, trade, change, routes, self._scratch, self.findings)
-            next(mixing := mix(piece))
-            window.append((piece, mixing))
-            start += part.numel()
-        while window:
-            yield finish()
+        journeys = [journey(*each) for each in enumerate(accumulate(map(len, parts[:-1]), initial=0))]
+        depth = min(len(parts), wire.pieces_per_trip(routes.slots, routes.slot_bytes, masked))
+        # A piece goes on once `depth` later ones have set out on the same trip. The oldest goes first, and
+        # so frees its slot. All ranks keep this order, by which their messages are matched.
+        for newest in range(len(parts) + depth * wire.trips):
+            for trips_done in range(wire.trips, -1, -1):
+                if 0 <= (index := newest - depth * trips_done) < len(parts):
+                    next(journeys[index], None)
+                    if trips_done == wire.trips:
+                        yield len(parts[index])
         if masked:
             self.findings.send_off(trade.step)
         self.bytes_sent += len(trade.targets) * self._wire.bytes_for(len(x), x.dtype)

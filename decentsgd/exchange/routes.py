@@ -88,18 +88,28 @@ class Piece:
         if readers := [(token, peer) for peer in targets if peer in near]:
             self._sends += routes.channel.start(receives=readers, tag=_READ)
 
-    def post_each(self, messages: Mapping[int, Tensor]) -> None:
-        """Start sending each peer its own message, and receiving one like it from that peer."""
+    def post_each(self, messages: Mapping[int, Tensor], longest: int | None = None) -> None:
+        """Start sending each peer its own flat message, and receiving one like it from that peer.
+
+        A message of more than `longest` elements travels in parts.
+        """
+
+        def parts(wholes: Mapping[int, Tensor]) -> list[tuple[Tensor, int]]:
+            return [
+                (part, peer)
+                for peer, whole in wholes.items()
+                for part in (whole.split(longest) if longest and len(whole) > longest else [whole])
+            ]
+
         self._heard = {peer: torch.empty_like(message) for peer, message in messages.items()}
-        self._start(
-            [(sent, peer) for peer, sent in messages.items()], [(t, p) for p, t in self._heard.items()]
-        )
+        self._start(parts(messages), parts(self._heard))
 
     def hear(self) -> dict[int, Tensor]:
         """Wait for what was last posted, and return the live sources' messages."""
         if self._routes.channel.wait(self._receives, self.trade.what):
             return self._heard
-        return {each.peer: self._heard[each.peer] for each in self._receives if not each.lost}
+        lost = {each.peer for each in self._receives if each.lost}
+        return {peer: message for peer, message in self._heard.items() if peer not in lost}
 
     def refuse(self, rank: int) -> None:
         """Note that this rank's values are not finite."""

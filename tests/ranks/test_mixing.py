@@ -56,6 +56,21 @@ def test_placement_and_piece_size_change_no_bit(comm, monkeypatch, options, dtyp
     assert torch.equal(run(comm, dtype, piece_bytes=400, **options)[0], expected)
 
 
+@pytest.mark.ranks(3)
+def test_the_number_of_difference_units_in_flight_changes_no_bit(comm):
+    def mixed(piece_bytes):
+        model = Vector(5 * 2**18 + 9, torch.float32)
+        with Gossip(model, "star", "fixed", wire="diff4", piece_bytes=piece_bytes, comm=comm) as gossip:
+            model.x.data.normal_(generator=torch.Generator().manual_seed(comm.rank))
+            before = gossip.disagreement()
+            gossip.step()
+            assert gossip.disagreement() < 0.5 * before
+        return model.x.detach()
+
+    one_at_a_time = mixed(16)
+    assert torch.equal(mixed(70_000), one_at_a_time) and torch.equal(mixed(None), one_at_a_time)
+
+
 @pytest.mark.ranks(2)
 def test_short_shared_memory_on_one_rank_falls_back_to_messages(comm, monkeypatch):
     expected, in_shared_memory = run(comm)

@@ -23,6 +23,10 @@ class Wire(ABC):
         """Whether values of this type arrive unchanged, so that partners on one host may mix in place."""
         return False
 
+    def pieces_per_trip(self, slots: int, slot_bytes: int, masked: bool) -> int:
+        """How many pieces may be on the same trip at once, given the size of the outbox."""
+        return slots
+
     @abstractmethod
     def cut(self, x: Tensor, slot_bytes: int, masked: bool) -> Sequence[Tensor]:
         """x in pieces, for `mix` or for `mix_masked`."""
@@ -33,7 +37,7 @@ class Wire(ABC):
 
     @abstractmethod
     def mix(self, piece: Piece) -> Iterator[None]:
-        """Post the piece, yield once while it travels, then mix what was heard into `piece.x`.
+        """Post the piece, yield once during each trip, then mix what was heard into `piece.x`.
 
         Values that are not finite are left out, and their rank is given to `piece.refuse`.
         """

@@ -12,6 +12,7 @@ from decentsgd.exchange.wires.base import Wire
 from decentsgd.exchange.wires.lattice import Lattice, Rotated
 
 _UNIT = 2**18  # values. The blocks and the randomness follow the units, so this is part of the format
+_EAGER_BYTES = 60_000  # over TCP, Open MPI asks leave to send 64 KiB or more, which takes two more trips
 _MISS = {2: 0.43, 3: 0.185, 4: 0.064, 5: 0.021, 6: 0.007, 7: 0.002, 8: 0.001}
 
 
@@ -23,6 +24,12 @@ class Difference(Wire):
     def __init__(self, bits: int) -> None:
         self._lattice = Lattice(bits)
         self.miss = _MISS[bits]
+
+    def pieces_per_trip(self, slots: int, slot_bytes: int, masked: bool) -> int:
+        """A unit's codes are short, so it takes many to keep a distant link as busy as floats do."""
+        if masked:
+            return max(1, slots // self.trips)
+        return max(1, slots * slot_bytes // self._lattice.bytes_for([_UNIT]))
 
     def cut(self, x: Tensor, slot_bytes: int, masked: bool) -> Sequence[Tensor]:
         """A piece is one unit, which fits a CPU's cache, or for a GPU a row of whole ones."""
@@ -38,6 +45,7 @@ class Difference(Wire):
 
     def mix(self, piece: Piece) -> Iterator[None]:
         x, trade, rotated = piece.x, piece.trade, self._post_probes(piece)
+        yield
         probes = {piece.rank: rotated.probes, **piece.hear()}
         spoilt = {rank for rank, values in probes.items() if not is_finite(values)}
         for rank in spoilt:
@@ -45,7 +53,7 @@ class Difference(Wire):
         # Both ends of a link see both sets of probes, so they agree on whether codes follow.
         partners = [peer for peer in probes if peer != piece.rank and not spoilt & {peer, piece.rank}]
         encoded = {peer: rotated.encode(probes[peer]) for peer in partners}
-        piece.post_each({peer: codes for peer, (codes, _) in encoded.items()})
+        piece.post_each({peer: codes for peer, (codes, _) in encoded.items()}, _EAGER_BYTES)
         yield
         if piece.change:
             x.zero_()
@@ -55,6 +63,7 @@ class Difference(Wire):
 
     def mix_masked(self, piece: Piece) -> Iterator[None]:
         rotated, vouch = self._post_probes(piece), piece.findings.vouch
+        yield
         sound, encoded = vouch(piece.rank, finite_mask(rotated.probes)), {}
         for peer, probes in piece.hear().items():
             codes, scale = rotated.encode(probes)  # spoilt codes travel too, but are worth nothing
