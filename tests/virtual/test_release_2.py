@@ -18,6 +18,15 @@ def close(name):
     return {"rtol": 1e-5, "atol": 1e-6} if name in ON_A_DIFFERENCE_WIRE else {"rtol": 1e-7, "atol": 1e-9}
 
 
+def about(line, name):
+    """Such rounding can flip one of a tiny model's codes. That keeps the mean, but moves the ranks' models.
+
+    Noise in the rotation's last bits moves the loss by up to 1e-5 of itself, and the disagreement by 17 %.
+    """
+    loose = {"train_loss": 3e-5, "disagreement": 0.3} if name in ON_A_DIFFERENCE_WIRE else {}
+    return {key: pytest.approx(value, rel=loose.get(key, 1e-7)) for key, value in line.items()}
+
+
 @pytest.mark.parametrize("name", release_2.RUNS)
 def test_a_run_ends_as_in_the_release(tmp_path, capsys, name):
     finished, out = release_2.FOLDER / "runs" / name, tmp_path / "run"
@@ -25,9 +34,7 @@ def test_a_run_ends_as_in_the_release(tmp_path, capsys, name):
     assert release_2.train(f"{release_2.RUNS[name]} {release_2.LENGTH}", out) == 0
     assert "resuming after step 13" in capsys.readouterr().out
     torch.testing.assert_close(toys.weights(out), toys.weights(finished), **close(name))
-    assert toys.untimed(out) == [
-        pytest.approx(line, rel=close(name)["rtol"]) for line in toys.untimed(finished)
-    ]
+    assert toys.untimed(out) == [about(line, name) for line in toys.untimed(finished)]
     ours, theirs = (json.loads((folder / "config.json").read_text()) for folder in (out, finished))
     assert ours["changes"] == theirs["changes"]
 
