@@ -377,6 +377,19 @@ def lightning_stops_early_and_keeps_the_best_though_the_ranks_metrics_differ(out
     same(weights(resumed), weights(straight))
 
 
+def lightning_stops_all_when_one_module_asks(out):
+    def asks(self, *_):
+        self.trainer.should_stop |= world.rank == 1
+
+    # An epoch has three steps, and the ranks meet at its end.
+    hooks = {"on_train_start": 0, "on_train_epoch_start": 0, "on_train_batch_end": 3, "on_train_epoch_end": 3}
+    for hook, steps in hooks.items():
+        job = Job(out, {"timeout": 30}, epochs=9)
+        result = LIGHTNING.run(job, model := Net(), module=type("Asks", (Module,), {hook: asks}))
+        assert result.gossip.steps == steps, hook
+        on_all_ranks(model)
+
+
 def lightning_resumes_exactly_from_an_epochs_end_without_validation(out):
     def run(folder, model, resume=None):
         saves = callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1)

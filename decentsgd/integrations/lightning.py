@@ -28,6 +28,7 @@ with needing("lightning"):
     from lightning.pytorch.callbacks import ModelCheckpoint, Timer
     from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
     from lightning.pytorch.strategies import DDPStrategy, Strategy
+    from lightning.pytorch.utilities.model_helpers import is_overridden
 
 __all__ = ["GossipStrategy"]
 
@@ -128,6 +129,20 @@ class GossipStrategy(DDPStrategy):
         # Lightning spreads the news of a SIGTERM by a broadcast before every batch. Here it is a request.
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
         trainer._signal_connector._sigterm_notifier_fn = self._note_signal  # type: ignore[method-assign]
+        # The module's own hooks may ask to stop too, and no callback runs after those.
+        self._settle_after(trainer.fit_loop, "on_run_start", meeting=True)
+        self._settle_after(trainer.fit_loop, "on_advance_start", meeting=True)
+        self._settle_after(trainer._logger_connector, "on_epoch_end", meeting=True)
+        if is_overridden("on_train_batch_end", self._module):
+            self._settle_after(trainer._logger_connector, "on_batch_end", meeting=False)
+
+    def _settle_after(self, owner: object, method: str, meeting: bool) -> None:
+        def settled() -> None:
+            getattr(type(owner), method)(owner)
+            if self._module.trainer.training:
+                self._settle_requests(meeting)
+
+        setattr(owner, method, settled)
 
     # Training
 
@@ -285,9 +300,6 @@ class _Last(_Hook):
             pl_module.log_dict(
                 {name: float(value) for name, value in figures.items()}, on_step=True, on_epoch=False
             )
-
-    def on_train_epoch_end(self, *_: Any, **__: Any) -> None:
-        self._strategy._settle_requests(meeting=True)
 
 
 class _Launched(TorchElasticEnvironment):

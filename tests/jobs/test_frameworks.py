@@ -38,6 +38,7 @@ CHECKS = {
         "trainer_sends_only_the_adapters",
         "trainer_matches_on_a_language_model_through_a_subclass",
         "lightning_stops_early_and_keeps_the_best_though_the_ranks_metrics_differ",
+        "lightning_stops_all_when_one_module_asks",
         "lightning_resumes_exactly_from_an_epochs_end_without_validation",
         "lightning_resumes_from_disks_that_are_not_shared",
         "lightning_gossips_once_a_batch_under_manual_optimization",
