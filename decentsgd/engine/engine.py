@@ -88,6 +88,9 @@ class Engine:
                     self.rule.before_optimizer_step(x, step)
                     self.rule.after_optimizer_step(x, step)
 
+    def highest_rate(self) -> float:
+        return 0.0 if self._watch is None else self._watch.highest_rate()
+
     def finish(self) -> None:
         with self._as_one_node("to finish"):
             self.timing.finish()

@@ -86,6 +86,9 @@ class OptimizerWatch:
             if so_far or optimizer is self._stepping
         ]
 
+    def highest_rate(self) -> float:
+        return max((self._rate(*key) for key in self._ours), default=0.0)
+
     def reset(self) -> None:
         self._stepped.clear()
 
