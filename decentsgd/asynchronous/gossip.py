@@ -24,7 +24,7 @@ from decentsgd.engine import averaging, ddp, sharding
 from decentsgd.engine.flat import FlatState
 from decentsgd.engine.layout import describe_model
 from decentsgd.errors import InputError
-from decentsgd.exchange.wires import WIRES
+from decentsgd.exchange.wires import check_wire
 from decentsgd.formatting import name_ranks
 from decentsgd.graph_manager import load_graph, whole_number
 
@@ -71,8 +71,7 @@ class AsyncGossip:
         def check() -> tuple[nx.Graph, dict[str, list[str]]]:
             _require_threads(channel)
             _require_own_model(model)
-            if wire not in (None, *WIRES):
-                raise InputError(f"wire must be one of {', '.join(WIRES)}, not {wire!r}")
+            check_wire(wire)
             links = load_graph(graph, channel.size, seed=whole_number(seed, "seed", least=0))
             edges = f"{links.size()} edges ({digest(sorted(map(sorted, links.edges)))})"
             options = {"seed": seed, "graph": edges, "wire": wire, "broadcast": bool(broadcast)}

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from decentsgd.engine.kinds import class_names
+
 
 def kept_equal_with(model: nn.Module) -> set[int]:
     """The job's ranks whose gradients are averaged with this one's, if the model is a DDP or holds one."""
@@ -26,9 +28,7 @@ def split_among(model: nn.Module) -> set[int]:
     """The job's ranks that hold its shards under the first FSDP, whose shards look like whole parameters."""
     each: Any
     for each in model.modules():
-        # By name, because importing the class takes a second.
-        wraps = any(kind.__name__ == "FullyShardedDataParallel" for kind in type(each).__mro__)
-        if wraps and each.sharding_strategy.name != "NO_SHARD":
+        if "FullyShardedDataParallel" in class_names(each) and each.sharding_strategy.name != "NO_SHARD":
             return _members(each.process_group)
     return set()
 

@@ -13,6 +13,8 @@ from torch.nn.functional import normalize
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 
+from decentsgd.engine.kinds import class_names
+
 _POWER_ITERATIONS = 30
 
 
@@ -21,9 +23,7 @@ def find(model: nn.Module) -> set[str]:
     names = set()
     for prefix, module in model.named_modules():
         whole = isinstance(module, parametrizations._SpectralNorm | parametrizations._Orthogonal)
-        if whole or any(
-            kind.__name__ in ("ObserverBase", "FakeQuantizeBase") for kind in type(module).__mro__
-        ):
+        if whole or class_names(module) & {"ObserverBase", "FakeQuantizeBase"}:
             names |= {name for name, _ in module.named_buffers(prefix)}
         for hook in _hooks(module):
             if isinstance(hook, SpectralNorm):

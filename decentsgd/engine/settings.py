@@ -19,7 +19,7 @@ from decentsgd.algorithms.outer import WithOuter
 from decentsgd.engine.layout import Slot, buffer_lengths
 from decentsgd.engine.slices import WHOLE, Slice, cut
 from decentsgd.errors import InputError
-from decentsgd.exchange.wires import WIRES, build_wire
+from decentsgd.exchange.wires import build_wire, check_wire
 from decentsgd.graph_manager import Schedule, whole_number
 from decentsgd.graph_manager.analysis.pace import rounds_to_mix, steps_between_talks
 from decentsgd.graph_manager.schedules.catalog import is_link_aware
@@ -203,8 +203,7 @@ def needs_optimizer(rule: Algorithm) -> bool:
 def _wire(name: Any, dtype: Any) -> str | None:
     if dtype is not None and dtype not in list(_WIRE_OF):
         raise InputError(f"wire_dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
-    if name is not None and name not in list(WIRES):
-        raise InputError(f"wire must be one of {', '.join(WIRES)}, not {name!r}")
+    check_wire(name)
     if name and dtype and name != _WIRE_OF[dtype]:
         raise InputError(f"wire={name!r} contradicts wire_dtype={dtype}; give only one")
     return name or _WIRE_OF.get(dtype)

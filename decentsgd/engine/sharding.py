@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from decentsgd.engine import ddp
+from decentsgd.engine.kinds import class_names
 from decentsgd.errors import InputError
 from decentsgd.formatting import name_ranks
 
@@ -33,7 +34,7 @@ def reshard(model: nn.Module) -> None:
     """After a forward pass without a backward pass, FSDP keeps the root's parameters gathered."""
     module: Any
     for module in model.modules():
-        if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+        if "FSDPModule" in class_names(module):
             module.reshard()
 
 

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
 from decentsgd.engine import averaging
+from decentsgd.engine.kinds import class_names
 from decentsgd.errors import InputError
 from decentsgd.gossip import Gossip
 from decentsgd.integrations._shared import launching, needing
@@ -111,9 +112,9 @@ class GossipStrategy(DDPStrategy):
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if self._layer_sync:
             raise refuse("sync_batchnorm", EVERY_STEP)
-        for kind in (kind for each in callbacks for kind in type(each).__mro__):
-            if kind.__name__ in _SECOND_MODEL:
-                raise refuse(kind.__name__, "it would put one rank's own average in the place of the mean")
+        for name in _SECOND_MODEL:
+            if any(name in class_names(each) for each in callbacks):
+                raise refuse(name, "it would put one rank's own average in the place of the mean")
         Strategy.setup(self, trainer)
         self._generators = Generators(self.root_device)
         parts = {"precision": self.precision_plugin, "random": self._generators}

@@ -5,6 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from decentsgd.errors import InputError
+
 if TYPE_CHECKING:
     from decentsgd.exchange.wires.base import Wire
 
@@ -15,6 +17,11 @@ WIRES: dict[str, tuple[str, str, object]] = {
     "fp16": ("rounded", "Rounded", "float16"),
     **{f"diff{bits}": ("difference", "Difference", bits) for bits in range(2, 9)},
 }
+
+
+def check_wire(name: object) -> None:
+    if name not in (None, *WIRES):
+        raise InputError(f"wire must be one of {', '.join(WIRES)}, not {name!r}")
 
 
 def build_wire(name: str | None) -> Wire:
