@@ -150,7 +150,7 @@ def advice(options: Options, supported: Collection[str]) -> str:
     if options.asynchronous:
         return "Under --async the ranks wait only to log, evaluate and save; try doing those less often."
     if options.traffic:
-        return f"To wait less, try a smaller --traffic{'' if options.overlap else ' or --overlap'}."
+        return f"To wait less, try {'' if options.overlap else '--overlap or '}a smaller --traffic."
     can_overlap = "overlap" in supported and options.schedule not in ("fixed", "matcha")  # they may diverge
     ways = {
         "--overlap (exchange during compute)": can_overlap and not options.overlap,
