@@ -4,32 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import networkx as nx
 import torch
 
 from decentsgd import storage
-from decentsgd.comm import devices
 from decentsgd.comm.agreement import Agreement
 from decentsgd.comm.group import Group
 from decentsgd.commands import BAD_INPUT, DONE, FAILED, STOPPED, print_error
 from decentsgd.data.across_ranks import alone
-from decentsgd.errors import Disconnected, Failure, InputError, NonFinite, PeerTimeout
+from decentsgd.errors import Failure, InputError, NonFinite, PeerTimeout
 from decentsgd.training import signals
 from decentsgd.training.job import evaluation, health, snapshots, summaries
-from decentsgd.training.job.batches import Deal, Dealer, dealer_for, seed_generators
+from decentsgd.training.job.batches import Dealer, dealer_for, seed_generators
 from decentsgd.training.job.clock import ModelledClock, modelled_links
 from decentsgd.training.job.console import Console
-from decentsgd.training.job.learners import Batch, build_learner
-from decentsgd.training.job.ledger import Ledger
-from decentsgd.training.job.optimizing import LocalStep, learning_rate
-from decentsgd.training.job.pace import Pace
+from decentsgd.training.job.learners import build_learner
+from decentsgd.training.job.optimizing import LocalStep
 from decentsgd.training.job.progress import Progress, Report, check_goal
+from decentsgd.training.job.steps import Steps
 from decentsgd.training.job.stopping import StopVote
 from decentsgd.training.methods import building
 from decentsgd.training.options.command_line import Request
@@ -76,8 +72,6 @@ class Run:
         self.local_resources, self.shared_resources = contextlib.ExitStack(), contextlib.ExitStack()
         self.local_resources.callback(self.console.close)
         self._rank_logs, self._notes = request.rank_logs, list(request.notes)
-        self._disconnected: str | None = None
-        self._sees_trouble = False
 
     def set_up(self, group: Group, graph: nx.Graph | None) -> None:
         """What fails here on one rank is raised on all, and leaves the folder as it was."""
@@ -134,9 +128,7 @@ class Run:
         self._health = health.Health(learner.module)
         if stored is not None:
             self._notes += snapshots.restore(self, stored)
-        self._ledger = Ledger(self.progress, self._health, learner.device)
-        gossip = self.method.asynchronous
-        self._pace = Pace(gossip, self.progress, self.dealer.steps) if gossip else None
+        self._steps = Steps(self, self._health)
         self._counted_bytes = self.method.combiner.bytes_sent
         self.clock = ModelledClock(options, self.method.combiner, channel.group, links)
         self._announce(parameters)
@@ -152,7 +144,7 @@ class Run:
             return FAILED
         except PeerTimeout as error:
             if self.options.survive and self._health.examine(self.progress.step) is None:
-                self._ledger.settle()
+                self._steps.ledger.settle()
                 self.checkpoints.save_alone(self.channel.rank, *snapshots.take(self, {}))
                 error.add_note(
                     f"(this rank has saved step {self.progress.step}; --resume goes on from its model)"
@@ -177,18 +169,17 @@ class Run:
 
     def _train(self) -> str | None:
         """Train to the last step and return None, or save on the way and return the reason to stop."""
-        options, progress = self.options, self.progress
+        options, progress, steps = self.options, self.progress, self._steps
         vote = StopVote(self.channel, self.method.steps_in_flight(options))
 
         def due(every: int | None) -> bool:
             return every is not None and progress.step % every == 0
 
         while progress.step < self.last_step:
-            steps = self._steps_at_own_pace(self._pace) if self._pace else self._steps_of_the_epoch(vote)
-            for stop_asked in steps:
+            for stop_asked in steps.take(vote):
                 ends = progress.step == self.last_step or not (options.steps or progress.step_in_epoch)
                 evaluates, saves = ends or due(options.eval_every), ends or due(options.checkpoint_every)
-                if not (stop_asked or evaluates or saves or due(options.log_every) or self._disconnected):
+                if not (stop_asked or evaluates or saves or due(options.log_every) or steps.disconnected):
                     continue
                 vote.finish(f"after step {progress.step}")
                 reason = self._review()
@@ -214,99 +205,15 @@ class Run:
             self._write_logs()
         return None
 
-    def _steps_of_the_epoch(self, vote: StopVote) -> Iterator[bool]:
-        """Take the epoch's remaining steps. After each, yield whether the ranks have voted to stop."""
-        progress, left = self.progress, self.last_step - self.progress.step
-        for deal, batches in self._batches(progress.epoch, progress.step_in_epoch, left):
-            with self._timed("compute_s"):
-                self._step(deal, list(batches))
-            with self._timed("comm_s"):
-                stop_asked = vote.after_step(progress.step, self._wants_to_stop())
-                if self.options.models_time:  # on the clock, since the other ranks take their turns in it
-                    self.clock.count_step(progress.step - 1, progress.tally)
-            self.console.advance(progress, self.last_step, self.method.take_notes())
-            yield stop_asked
-
-    def _steps_at_own_pace(self, pace: Pace) -> Iterator[bool]:
-        """Step from one meeting of the ranks to the next, and yield True at each.
-
-        No vote is needed: a rank that wants to stop goes to meet the others, who come after their next step.
-        Each takes at least one step between two meetings, so that it has something to report.
-        """
-        gossip, progress, count = pace.gossip, self.progress, self.dealer.steps
-        meeting = pace.next_meeting(self.options, self.last_step)
-        while True:
-            for deal, batches in self._batches(*divmod(gossip.steps, count), count):
-                with self._timed("compute_s"):
-                    self._step(deal, list(batches))
-                pace.follow(meeting)
-                self.console.advance(progress, self.last_step, ())
-                if progress.step == meeting or gossip.awaited or self._wants_to_stop():
-                    with self._timed("comm_s"), self._noting_trouble():
-                        gossip.finish()
-                    pace.follow(meeting)
-                    yield True
-                    meeting = pace.next_meeting(self.options, self.last_step)
-
-    def _batches(self, epoch: int, start: int, most: int) -> Iterator[tuple[Deal, Iterator[Batch]]]:
-        """Some of an epoch's steps, each with its batches, which are loaded as they are asked for."""
-        deals = self.dealer.epoch(epoch, self.learner.replica)[start : start + most]
-        examples = self.work.train.batches(
-            [batch for deal in deals for batch in deal.batches],
-            seeds=[seed for deal in deals for seed in deal.augmentation_seeds],
-            workers=self.options.workers,
-        )
-        examples = self.learner.feed(examples)
-        return ((deal, itertools.islice(examples, len(deal.batches))) for deal in deals)
-
-    @contextlib.contextmanager
-    def _timed(self, kind: str) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        tally, seconds = self.progress.tally, time.perf_counter() - began
-        setattr(tally, kind, getattr(tally, kind) + seconds)
-        tally.elapsed_s += seconds
-
-    def _wants_to_stop(self) -> bool:
-        return bool(self._sees_trouble or self._health.trouble or signals.received())
-
-    @contextlib.contextmanager
-    def _noting_trouble(self) -> Iterator[None]:
-        """What the combiner finds is told at the next review, by all ranks together."""
-        try:
-            yield
-        except Disconnected as error:
-            self._disconnected = str(error)
-        except NonFinite as error:
-            self._sees_trouble = True
-            if self.channel.job_ranks[self.channel.rank] in error.ranks:
-                self._health.parameters_failed((self.progress.step if error.step is None else error.step) + 1)
-
-    def _step(self, deal: Deal, batches: list[Batch]) -> None:
-        options, progress, method, count = self.options, self.progress, self.method, self.dealer.steps
-        sizes, fixed = [len(batch) for batch in deal.batches], self.constants
-        epochs_done = progress.step / fixed.epoch_steps if fixed.epoch_steps else progress.position(count)
-        seed_generators(deal.seed + self.channel.rank, self.learner.device)
-        lr = learning_rate(options, epochs_done, fixed.horizon)
-        outcome = self.local_step(batches, sizes, lr, method.after_backward)
-
-        leads = method.leads(progress.step_in_epoch, count, options.leader_every)
-        began = devices.now(self.learner.device)
-        with self._noting_trouble():
-            method.combiner.step(float(outcome.loss) if leads else None)
-        waits = [*outcome.waits, (began, devices.now(self.learner.device))]
-        progress.count_step(count)
-        self._ledger.enter(outcome._replace(waits=waits), deal, batches)
-
     def _review(self) -> str | None:
         """Hear every rank before anything is logged or saved. Returns the reason to stop, if there is one."""
-        self._ledger.settle()
+        self._steps.ledger.settle()
         step = self.progress.step
         heard = self.channel.gather((self._health.examine(step), signals.received()), f"after step {step}")
         if troubles := {rank: trouble for rank, (trouble, _) in heard.items() if trouble}:
             raise Failure(health.diagnosis(troubles, self.options.lr))
         signalled = (f"rank {rank} received {name}" for rank, (_, name) in heard.items() if name)
-        return self._disconnected or next(signalled, None)
+        return self._steps.disconnected or next(signalled, None)
 
     def _reports(self, own_sums: dict[str, float], digest: Callable[[dict[int, Report]], T]) -> T:
         disagreement = self.method.combiner.disagreement()
