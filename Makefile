@@ -15,8 +15,8 @@ test: .venv/installed-dev
 	timeout 1200 $(BIN)/mpiexec -n 8 $(BIN)/$(RANK_TESTS)
 
 test-openmpi: .venv-openmpi/installed
-	timeout 1200 $(OPEN_MPI)/mpiexec --oversubscribe --allow-run-as-root --bind-to none -n 8 $(OPEN_MPI)/$(RANK_TESTS)
-	$(OPEN_MPI)/python -m pytest -q tests/jobs
+	timeout 1200 $(OPEN_MPI)/mpiexec --oversubscribe --allow-run-as-root --bind-to none -n 8 $(OPEN_MPI)/$(RANK_TESTS) -m 'not any_mpi'
+	$(OPEN_MPI)/python -m pytest -q tests/jobs -m 'not any_mpi'
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -3,9 +3,12 @@
 import json
 import re
 
+import pytest
 import torch
 
 from launching import ROOT, mpirun
+
+pytestmark = pytest.mark.any_mpi
 
 
 def example(ranks, name, *arguments):

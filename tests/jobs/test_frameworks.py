@@ -68,7 +68,10 @@ LAUNCHERS = {
 }
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    "launcher",
+    ["mpirun", *(pytest.param(name, marks=pytest.mark.any_mpi) for name in ("torchrun", "python"))],
+)
 def test_the_frameworks(launcher, tmp_path, monkeypatch):
     for name, value in ENV.items():
         monkeypatch.setitem(NO_MPI, name, value)

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 import toys
 from conformance import CHECKS, RANKS
 from launching import ROOT, mpirun
@@ -26,11 +28,13 @@ def torchrun(ranks, *arguments):
     return python("-m", "torch.distributed.run", *where, "--nproc-per-node", ranks, *arguments)
 
 
+@pytest.mark.any_mpi
 def test_ranks_under_torchrun_conform():
     job = torchrun(RANKS, ROOT / "tests/conformance.py")
     assert job.stdout.splitlines() == [f"passed {name}, comm None" for name in CHECKS], job.stderr
 
 
+@pytest.mark.any_mpi
 def test_each_launcher_resumes_the_others_checkpoints_to_the_same_bits(tmp_path):
     """A launch trains afresh, and then resumes what the launches before it have left."""
     (tmp_path / "job.py").write_text(
@@ -92,6 +96,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.any_mpi
 def test_a_process_group_of_the_users_own_serves(tmp_path):
     job = python("-c", OWN_GROUP, tmp_path / "store")
     assert (job.returncode, job.stdout) == (0, "done\n"), job.stderr

@@ -79,6 +79,7 @@ def test_stages_train_a_built_in_model_and_export_it_whole(comm, shared_path, mo
 
 
 @pytest.mark.ranks(8)
+@pytest.mark.any_mpi
 def test_no_flags_reach_80_per_cent(comm, shared_path, monkeypatch, capsys):
     monkeypatch.chdir(shared_path)
     assert training.run([], comm) == 0
