@@ -22,11 +22,11 @@ from decentsgd.comm.channel import Channel
 from decentsgd.comm.group import Vote
 from decentsgd.engine import averaging, choosing, ddp, saving, settings, sharding, sites
 from decentsgd.engine.engine import Engine
-from decentsgd.engine.itinerary import Itinerary
 from decentsgd.engine.joining import Join
 from decentsgd.engine.layout import lay_out
 from decentsgd.engine.optimizers import checked_optimizers
 from decentsgd.engine.resuming import Resumption
+from decentsgd.engine.topology import Topology
 from decentsgd.errors import InputError
 from decentsgd.exchange.arithmetic import is_finite
 from decentsgd.graph_manager import Schedule
@@ -145,17 +145,17 @@ class Gossip:
         given = replace(given, stripes=nodes.stripes)
         schedule = given.schedule_for(schedule)
         with nodes.explaining():
-            self._itinerary = itinerary = Itinerary(nodes, graph, schedule, budget, given.seed)
+            self._topology = topology = Topology(nodes, graph, schedule, budget, given.seed)
         choice = channel.from_first(
-            lambda: choosing.choose(given, itinerary, model, optimizers), _START, channel.patience
+            lambda: choosing.choose(given, topology, model, optimizers), _START, channel.patience
         )
-        itinerary.settle(choice.schedule)
+        topology.settle(choice.schedule)
         self._settings, self._choice = replace(given, **choice.fields), choice.summary
         under_ddp = nodes.caution_of_ddp(ddp.kept_equal_with(model))
         self._seeks_ddp = channel.is_first and not under_ddp
         cautions = choice.warnings + nodes.cautions + under_ddp
         self._announce(choice.summary, cautions + (self._broadcast(optimizers) if broadcast else []))
-        self._engine = Engine(model, optimizers, nodes, self._settings, itinerary, equal=bool(broadcast))
+        self._engine = Engine(model, optimizers, nodes, self._settings, topology, equal=bool(broadcast))
         self._census: Vote | None = None
         self._join: Join | None = None
         self._awaits_loss = self.algorithm.uses_loss
@@ -164,7 +164,7 @@ class Gossip:
     @property
     def schedule(self) -> Schedule:
         """The schedule in use. Its node i is rank `alive[i]`, or site i."""
-        return self._itinerary.schedule
+        return self._topology.schedule
 
     @property
     def algorithm(self) -> Algorithm:
@@ -228,30 +228,30 @@ class Gossip:
     def finish(self) -> None:
         """Complete and apply the exchanges in flight, if there are any. All ranks call it."""
         self._open_for_all("finish").finish()
-        self._report_findings(wait=True)
+        self._report_checks(wait=True)
 
     def average(self) -> None:
         """Finish, then leave one model on every rank: the exact mean. All ranks call it."""
         engine = self._open_for_all("average")
         engine.finish()
-        engine.mixer.findings.update(wait=True)
-        engine.mixer.findings.not_finite.clear()  # the average names such a rank on all ranks
+        engine.mixer.checks.update(wait=True)
+        engine.mixer.checks.not_finite.clear()  # the average names such a rank on all ranks
         rest = averaging.Rest(self._model, self._channel, self._nodes.counterparts)
         engine.average(lasts=True)
         rest.average_()
         self._expect_loss(None, patience=1)
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self, keep_writes: bool = False) -> Iterator[None]:
         """The mean model inside the block; afterwards training goes on as if it had not been entered.
 
-        All ranks enter it.
+        All ranks enter it. With `keep_writes`, the parameters and buffers that the block changes stay so.
         """
         engine, counterparts = self._open_for_all("averaged"), self._nodes.counterparts
         with engine.current():  # taking in a new layout changes the model for good, so it comes first
             pass
         with averaging.averaged(
-            self._model, self._channel, lambda: engine.average(lasts=False), counterparts
+            self._model, self._channel, lambda: engine.average(lasts=False), counterparts, keep_writes
         ):
             self._averaged = True
             try:
@@ -260,9 +260,12 @@ class Gossip:
                 self._averaged = False
                 self._nodes.reshard()
 
-    def disagreement(self) -> float:
-        """The mean over ranks, or sites, of the squared distance to the mean model. All ranks call it."""
-        return self._open_for_all("disagreement", reading=True).disagreement()
+    def disagreement(self, exact: bool = True) -> float:
+        """The mean over ranks, or sites, of the squared distance to the mean model. All ranks call it.
+
+        The exact figure sends as much as a step of DDP. Otherwise a few kilobytes give it to some percent.
+        """
+        return self._open_for_all("disagreement", reading=True).disagreement(exact)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's parameters and communication state. Local; it does not alter the run."""
@@ -272,22 +275,23 @@ class Gossip:
                 raise averaging.not_finite(
                     (channel.job_ranks[channel.rank],), "parameters", "when it was to be saved"
                 )
-            return saving.save(channel, self._settings, self._itinerary, engine)
+            return saving.save(channel, self._settings, self._topology, engine)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from this rank's own saved state. Local, but all ranks must load the same step."""
         with self._open().current():
-            saving.load(state, self._channel, self._settings, self._itinerary, self._engine)
+            saving.load(state, self._channel, self._settings, self._topology, self._engine)
         self._awaits_loss = False
 
     def resume(self, states: dict[str, Any] | Iterable[dict[str, Any]]) -> str:
         """Continue from a job's saved states, also on other ranks or with other options. All ranks call it.
 
         Each gives the old ranks' states that it can reach: all, its own or none. They are read one at a time.
+        Those of the newest step are used, and one is enough.
         Returns and logs a sentence on what was kept and what was reset.
         """
         with self._open_for_all("resume").current():
-            said = Resumption(self._channel, self._settings, self._itinerary, self._engine).take_up(states)
+            said = Resumption(self._channel, self._settings, self._topology, self._engine).take_up(states)
         self._awaits_loss = False
         self._announce(said, [])
         return said
@@ -302,7 +306,7 @@ class Gossip:
             self._nodes.close()
             self._channel.close()
             self._expect_loss(None, patience=1)
-            self._report_findings(wait=True)
+            self._report_checks(wait=True)
 
     def __enter__(self) -> Self:
         return self
@@ -352,7 +356,7 @@ class Gossip:
             self._announce(None, self._nodes.caution_of_ddp(ddp.wrapped_among(self._model)))
         self._expect_loss(loss)
         self._engine.step(loss)
-        self._report_findings()
+        self._report_checks()
 
     def _broadcast(self, optimizers: list[Optimizer]) -> list[str]:
         """Returns a warning if what it overwrote looks like more than a random start."""
@@ -378,21 +382,21 @@ class Gossip:
             if self._census is not None:
                 self._census.result(f"in step {self.steps}")
             self._census = self._channel.vote(False)
-        if self._channel.members != self._itinerary.members:
+        if self._channel.members != self._topology.members:
             self._engine.follow_deaths()
 
-    def _report_findings(self, wait: bool = False) -> None:
-        findings = self._engine.mixer.findings
-        findings.update(wait)
-        if findings.at_rounding_floor and not self._warned_of_floor:
+    def _report_checks(self, wait: bool = False) -> None:
+        checks = self._engine.mixer.checks
+        checks.update(wait)
+        if checks.at_rounding_floor and not self._warned_of_floor:
             self._warned_of_floor = True
             floor = (
                 f"the {self._settings.wire} wire's rounding outweighs the ranks' disagreement, so it adds "
                 "more noise than it removes; use the diff8 or the fp32 wire"
             )
             self._announce(None, [floor])
-        if findings.not_finite:
-            spoilt, findings.not_finite = findings.not_finite, {}
+        if checks.not_finite:
+            spoilt, checks.not_finite = checks.not_finite, {}
             ranks = tuple(sorted(self._channel.job_ranks[rank] for rank in spoilt))
             error = averaging.not_finite(ranks, "parameters", f"in step {min(spoilt.values())}")
             error.step = min(spoilt.values())

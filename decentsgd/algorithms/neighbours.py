@@ -9,8 +9,8 @@ from torch import Tensor
 
 from decentsgd.errors import InputError
 from decentsgd.exchange.arithmetic import finite_mask, is_finite
+from decentsgd.exchange.links import Links
 from decentsgd.exchange.mixer import Mixer
-from decentsgd.exchange.trade import Trade
 
 
 class Targets(tuple[int, ...]):
@@ -25,7 +25,7 @@ class Neighbours:
     def __init__(
         self,
         rank: int,
-        trade: Trade,
+        links: Links,
         x: Tensor,
         loss: float | None,
         state: dict[str, Any],
@@ -36,45 +36,45 @@ class Neighbours:
         self.rank = rank
         #: The number of live ranks, or of sites.
         self.size = size
-        self.step = trade.step
+        self.step = links.step
         #: The weight of each rank that this one hears, in the order of the matchings.
-        self.weights = trade.weights
+        self.weights = links.weights
         #: The ranks that hear this one.
-        self.targets = tuple(trade.targets)
+        self.targets = tuple(links.targets)
         #: What was given to `Gossip.step`.
         self.loss = loss
         #: The rule's memory, which Gossip saves and restores: tensors and Python's builtin types.
         self.state = state
         #: The lengths of the parameter tensors that make up x.
         self.sizes = sizes
-        self._trade, self._x, self._mixer = trade, x, mixer
+        self._links, self._x, self._mixer = links, x, mixer
         self._mixes = 0
 
     @property
     def shares(self) -> dict[int, float]:
         """The weight with which each of the `targets` hears this rank."""
-        return dict(zip(self.targets, cast(Targets, self._trade.targets).weights(), strict=True))
+        return dict(zip(self.targets, cast(Targets, self._links.targets).weights(), strict=True))
 
     @cached_property
     def random(self) -> np.random.Generator:
         """Randomness of this rank and round alone, which a resumed run draws again."""
-        return np.random.default_rng((*self._trade.key, self.rank))
+        return np.random.default_rng((*self._links.key, self.rank))
 
     def mix_(self, x: Tensor, weights: Mapping[int, float] | None = None) -> None:
         """x += Σ w (x_source − x) on the fast path, with the round's weights or with those given."""
         if x.dim() != 1:
             raise InputError(f"mix_ takes a flat tensor, not one of shape {list(x.shape)}; use view(-1)")
-        trade = self._trade._replace(key=(*self._trade.key, self._mixes))
+        links = self._links._replace(key=(*self._links.key, self._mixes))
         self._mixes += 1
         if weights is not None:
             if strangers := weights.keys() - self.weights.keys():
                 raise InputError(
                     f"mix_ got a weight for {sorted(strangers)}, whom rank {self.rank} does not hear"
                 )
-            trade = trade._replace(
+            links = links._replace(
                 weights={peer: weights.get(peer, 0.0) for peer in self.weights}, paired=False
             )
-        self._mixer.mix_(x, trade)
+        self._mixer.mix_(x, links)
 
     def exchange(self, message: Tensor | Mapping[int, Tensor]) -> dict[int, Tensor]:
         """Send one tensor to all targets, or each its own, and return the sources' tensors by rank.
@@ -83,14 +83,14 @@ class Neighbours:
         """
         if isinstance(message, Tensor):
             return self._mixer.exchange(
-                dict.fromkeys(self.targets, message), message, self._finite, self._trade
+                dict.fromkeys(self.targets, message), message, self._finite, self._links
             )
         if set(message) != set(self.targets) or (self.weights and not message):
             raise InputError(
                 f"exchange needs a message for each of {list(self.targets)}, not {list(message)}"
             )
         like = next(iter(message.values()), None)
-        return {} if like is None else self._mixer.exchange(message, like, self._finite, self._trade)
+        return {} if like is None else self._mixer.exchange(message, like, self._finite, self._links)
 
     @cached_property
     def _finite(self) -> bool | Tensor:

@@ -114,12 +114,12 @@ class AsyncGossip:
         if gone := self._courier.gone.copy():
             ranks = name_ranks(sorted(self._channel.job_ranks[rank] for rank in gone))
             self._warn_once("gone", f"{ranks} left without close(), and the others go on without it")
-        self._report_findings()
+        self._report_checks()
 
     def finish(self) -> None:
         """Wait for all ranks, and take in every exchange."""
         self._meet("finish()")
-        self._report_findings()
+        self._report_checks()
 
     def average(self) -> None:
         """Finish, then leave one model on every rank: the exact mean."""
@@ -188,7 +188,7 @@ class AsyncGossip:
         self._flat = None
         self._stand_in.close()
         self._channel.close()
-        self._report_findings()
+        self._report_checks()
 
     def __enter__(self) -> Self:
         return self
@@ -241,8 +241,8 @@ class AsyncGossip:
             self._stand_in.catch_up(buffers)
         self._channel.barrier(what)
 
-    def _report_findings(self) -> None:
-        if self._channel.is_first and self._stand_in.mixer.findings.at_rounding_floor:
+    def _report_checks(self) -> None:
+        if self._channel.is_first and self._stand_in.mixer.checks.at_rounding_floor:
             self._warn_once(
                 "floor", "the wire's rounding outweighs the ranks' disagreement; use diff8 or fp32"
             )

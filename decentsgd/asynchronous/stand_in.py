@@ -8,8 +8,8 @@ from torch import Tensor
 
 from decentsgd.comm import devices
 from decentsgd.comm.channel import Channel
+from decentsgd.exchange.links import Links
 from decentsgd.exchange.mixer import Mixer
-from decentsgd.exchange.trade import Trade
 from decentsgd.exchange.wires import build_wire
 
 
@@ -51,14 +51,14 @@ class StandIn:
         self._exchanges[peer] += 1
         key = (self._seed, *sorted((self._rank, peer)), self._exchanges[peer])
         for index, sent in enumerate(self._sent):
-            trade = Trade((peer,), {peer: 0.5}, True, self._exchanges.total(), (*key, index))
-            deque(self.mixer.stream(sent, trade, change=True), maxlen=0)
+            links = Links((peer,), {peer: 0.5}, True, self._exchanges.total(), (*key, index))
+            deque(self.mixer.stream(sent, links, change=True), maxlen=0)
         with self._lock:
             for owed, change in zip(self.owed, self._sent, strict=True):
                 owed += change
             self._owes = True
-            self._spoilt.update(self.mixer.findings.not_finite)
-            self.mixer.findings.not_finite.clear()
+            self._spoilt.update(self.mixer.checks.not_finite)
+            self.mixer.checks.not_finite.clear()
 
     def take_spoilt(self) -> set[int]:
         """The ranks whose values were not finite, and so were left out, since the last call."""

@@ -42,19 +42,25 @@ def broadcast_(
 
 
 @contextmanager
-def preserved(model: nn.Module, also: Iterable[str] = ()) -> Iterator[None]:
-    """Put the trainable parameters, all buffers and the parameters named `also` back as they were. Local."""
-    changing = {*also, *dict(trainable(model))}
-    parameters = [(name, local(tensor)) for name, tensor in model.named_parameters() if name in changing]
-    saved = {name: tensor.detach().clone() for name, tensor in (*parameters, *model.named_buffers())}
+def preserved(model: nn.Module, also: Iterable[str] = ()) -> Iterator[dict[str, Tensor]]:
+    """Put the trainable parameters, all buffers and the parameters named `also` back as they were. Local.
+
+    Yields the saved values by name. Those that the block takes out are not put back.
+    """
+    changing = {*also, *dict(trainable(model)), *dict(model.named_buffers())}
+    saved = {name: tensor.detach().clone() for name, tensor in _dense(model).items() if name in changing}
     try:
-        yield
+        yield saved
     finally:
-        # All parameters, because the block may have frozen some.
-        for name, whole in (*model.named_parameters(), *model.named_buffers()):
-            tensor = local(whole)
-            if name in saved and saved[name].shape == tensor.shape and tensor.layout == torch.strided:
+        for name, tensor in _dense(model).items():
+            if name in saved and saved[name].shape == tensor.shape:
                 _assign(tensor, saved[name])
+
+
+def _dense(model: nn.Module) -> dict[str, Tensor]:
+    """This rank's part of each dense parameter and buffer."""
+    tensors = {name: local(whole) for name, whole in (*model.named_parameters(), *model.named_buffers())}
+    return {name: t for name, t in tensors.items() if t.layout == torch.strided and not t.is_quantized}
 
 
 class Rest:
@@ -93,13 +99,23 @@ def averaged(
     channel: Channel,
     average_parameters: Callable[[], None],
     counterparts: Channel | None = None,
+    keep_writes: bool = False,
 ) -> Iterator[None]:
-    """The mean model inside the block, and this rank's own afterwards."""
+    """The mean model inside the block, and this rank's own afterwards.
+
+    With `keep_writes`, a tensor that the block has changed stays as the block left it.
+    """
     rest = Rest(model, channel, counterparts)
-    with preserved(model, rest.names):
+    with preserved(model, rest.names) as saved:
         average_parameters()
         rest.average_()
-        yield
+        means = {name: _checksum(t) for name, t in _dense(model).items() if keep_writes and name in saved}
+        try:
+            yield
+        finally:
+            for name, tensor in _dense(model).items():
+                if name in means and _checksum(tensor) != means[name]:
+                    del saved[name]
 
 
 def average_parameters_(model: nn.Module, channel: Channel) -> None:

@@ -7,9 +7,9 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from decentsgd.engine import traffic
-from decentsgd.engine.itinerary import Itinerary
 from decentsgd.engine.settings import Settings
 from decentsgd.engine.stability import QuasiGlobal, is_stable
+from decentsgd.engine.topology import Topology
 from decentsgd.errors import InputError
 from decentsgd.exchange.wires import build_wire
 from decentsgd.graph_manager import Schedule, Solved, flaws
@@ -30,11 +30,9 @@ class Choice(NamedTuple):
     warnings: list[str]
 
 
-def choose(
-    given: Settings, itinerary: Itinerary, model: nn.Module, optimizers: Sequence[Optimizer]
-) -> Choice:
+def choose(given: Settings, topology: Topology, model: nn.Module, optimizers: Sequence[Optimizer]) -> Choice:
     qgm, summary, warnings = _quasi_global(optimizers), None, []
-    if getattr(model, "_tied_across_stages", False) and len(itinerary.members) > 1:
+    if getattr(model, "_tied_across_stages", False) and len(topology.members) > 1:
         _require_ties_kept(given)
     if given.comm_seconds and not (given.rule.wrappable and "wire_dtype" in given.rule.supports):
         warnings.append(
@@ -43,9 +41,9 @@ def choose(
         )
 
     def solve(settings: Settings, budget: float) -> Schedule:
-        if not itinerary.is_link_aware:
-            return itinerary.solve(budget)
-        return itinerary.solve_for(traffic.message_of(settings, model), given.comm_seconds, budget)
+        if not topology.is_link_aware:
+            return topology.solve(budget)
+        return topology.solve_for(traffic.message_of(settings, model), given.comm_seconds, budget)
 
     if given.traffic is None:
         schedule = solve(given, 1.0 if given.budget is None else given.budget)
@@ -54,7 +52,7 @@ def choose(
     else:
         is_sgd = all(isinstance(each, SGD | QGM) for each in optimizers)
         spender = traffic.Spender(model, solve, is_sgd, qgm)
-        settings, schedule = spender.choose(given, may_set_budget=itinerary.is_named)
+        settings, schedule = spender.choose(given, may_set_budget=topology.is_named)
         _require_suited(settings, schedule)
         share = spender.share(settings, schedule) + (1 / given.average_every if given.average_every else 0)
         summary = traffic.summary(settings, schedule, share)
@@ -70,7 +68,7 @@ def choose(
     fields = {name: getattr(settings, name) for name in _CHOSEN}
     # A rule that has judged the schedule for itself may not need the mean kept, as push-sum does not.
     keep_mean = given.rule.keeps_mean or not given.rule._has_own("objection_to_schedule")
-    return Choice(fields, itinerary.offer(schedule), summary, warnings + flaws(schedule, keep_mean=keep_mean))
+    return Choice(fields, topology.offer(schedule), summary, warnings + flaws(schedule, keep_mean=keep_mean))
 
 
 def _quasi_global(optimizers: Sequence[Optimizer]) -> QuasiGlobal | None:

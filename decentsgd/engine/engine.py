@@ -10,15 +10,16 @@ from torch.optim import Optimizer
 
 from decentsgd.algorithms import Algorithm, Everyone, Step
 from decentsgd.engine import averaging
-from decentsgd.engine.itinerary import Itinerary
 from decentsgd.engine.nodes import Nodes
 from decentsgd.engine.optimizers import OptimizerWatch, Rates
 from decentsgd.engine.overlapped import Overlapped
 from decentsgd.engine.rounds import RoundRunner, Turn
 from decentsgd.engine.settings import OPTIMIZER_HOOKS, Settings, needs_optimizer
+from decentsgd.engine.sketch import sketch
 from decentsgd.engine.slices import Slice
 from decentsgd.engine.streamed import Streamed
 from decentsgd.engine.timing import Blocking
+from decentsgd.engine.topology import Topology
 from decentsgd.exchange.mixer import Mixer
 from decentsgd.exchange.wires import build_wire
 
@@ -32,11 +33,11 @@ class Engine:
         optimizers: Sequence[Optimizer],
         nodes: Nodes,
         settings: Settings,
-        itinerary: Itinerary,
+        topology: Topology,
         equal: bool,
     ) -> None:
         self.steps = 0
-        self._model, self.nodes, self._settings, self._itinerary = model, nodes, settings, itinerary
+        self._model, self.nodes, self._settings, self._topology = model, nodes, settings, topology
         self._channel = nodes.channel
         in_place = not settings.overlap and nodes.place() is None
         self.mixer = Mixer(nodes.channel, build_wire(settings.wire), settings.piece_bytes, in_place)
@@ -69,7 +70,7 @@ class Engine:
                 for part in self.slices:
                     step = Step(t, part.state, self._rates(part), averages=True)
                     self.timing.run_now(Turn(part, (), step, None), self._average_in_step)
-        elif self._in_every_step or self._itinerary.links_at(t):
+        elif self._in_every_step or self._topology.links_at(t):
             with self._as_one_node(what):
                 self.timing.step(t, [self._turn(part, t, loss) for part in self.slices])
         if self._watch is not None:
@@ -104,17 +105,20 @@ class Engine:
             for part in self.slices:
                 self.rule.exact_average(part.of(self.flat.parameters), self._everyone(part, lasts, what))
 
-    def disagreement(self) -> float:
+    def disagreement(self, exact: bool) -> float:
         """The mean over nodes of the squared distance to their mean."""
+        channel, nodes = self._channel, self.nodes
         with self.current():
             self.timing.changes()
-            buffers, channel, nodes = self.flat.parameters, self._channel, self.nodes
-            if nodes.place() is None:
-                return averaging.disagreement(buffers, channel)
-            mine = sum(
-                averaging.distance([s.of(buffers)], channel, nodes.carriers(s.stripe)) for s in self.slices
-            )
-        return sum(channel.gather(mine, averaging.MEASURING).values()) / nodes.count
+            before, mine = channel.bytes_sent, 0.0
+            for stripe in sorted({part.stripe for part in self.slices}):
+                values = [part.of(self.flat.parameters) for part in self.slices if part.stripe == stripe]
+                mine += averaging.distance(
+                    values if exact else [sketch(values)], channel, nodes.carriers(stripe)
+                )
+            self.mixer.bytes_sent += channel.bytes_sent - before
+        totals = channel.gather(mine, averaging.MEASURING)
+        return sum(totals.values()) / (nodes.count if nodes.place() else len(totals))
 
     def restart(self, values: Sequence[Tensor], steps: int, bytes_sent: int, equal: bool, what: str) -> None:
         """Go on from these flat parameters, with nothing in flight and the rule's first state. Collective.
@@ -123,7 +127,7 @@ class Engine:
         """
         self.timing.finish()
         self.steps, self.mixer.bytes_sent = steps, bytes_sent
-        self.mixer.findings.not_finite.clear()
+        self.mixer.checks.not_finite.clear()
         for x, value in zip(self.flat.parameters, values, strict=True):
             x.copy_(value)
         self.nodes.spread_(self.flat.parameters, what)
@@ -136,8 +140,8 @@ class Engine:
     def follow_deaths(self) -> None:
         """Plan again for the ranks that are left."""
         self.timing.changes()
-        self._itinerary.replan()
-        self._runner.rule = self._settings.fitted_to(self._itinerary.schedule).wrapped_rule()
+        self._topology.replan()
+        self._runner.rule = self._settings.fitted_to(self._topology.schedule).wrapped_rule()
         if self.rule._has_own("after_deaths"):
             with self.current():
                 self.timing.finish()
@@ -183,7 +187,7 @@ class Engine:
         return Everyone(part.state, lasts, self._channel, what, self.nodes.carriers(part.stripe))
 
     def _turn(self, part: Slice, t: int, loss: float | Tensor | None) -> Turn:
-        links = self._itinerary.links_at(t + part.lead, self.nodes.carriers(part.stripe))
+        links = self._topology.links_at(t + part.lead, self.nodes.carriers(part.stripe))
         # Reading a tensor waits for its device, so only a step that talks does.
         value = (
             None if loss is None or not links else float(loss.detach() if isinstance(loss, Tensor) else loss)
@@ -227,7 +231,7 @@ class Engine:
         x = part.of(self.flat.parameters)
         if not equal and self.rule._has_own("initial_state"):  # it is promised a common point
             x = self._everyone(part, True, what).mean_(x.clone())
-        return self.rule.initial_state(x, self._itinerary.schedule.constant)
+        return self.rule.initial_state(x, self._topology.schedule.constant)
 
     def _lay_out_again(self) -> None:
         self._hand_over_changes()

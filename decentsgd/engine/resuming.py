@@ -5,10 +5,11 @@ same     same       each rank's own                         kept
 same     other      its own, plus what was in flight        kept where it still holds
 other    any        the exact mean of those                 reset
 
-Ranks are the same only if each is also in the same place of the same site.
+Ranks are the same only if each has its state, and is in the same place of the same site.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -18,12 +19,12 @@ from decentsgd.algorithms import Everyone, GradientTracking, PushSum, identity
 from decentsgd.comm.channel import Channel
 from decentsgd.engine import saving
 from decentsgd.engine.engine import Engine
-from decentsgd.engine.handover import WHAT, Job, State, each_once
-from decentsgd.engine.itinerary import Itinerary
+from decentsgd.engine.saved_states import WHAT, Found, State, distribute
 from decentsgd.engine.settings import Settings
 from decentsgd.engine.slices import Slice
+from decentsgd.engine.topology import Topology
 from decentsgd.errors import InputError
-from decentsgd.formatting import counted, listed
+from decentsgd.formatting import counted, listed, name_ranks
 
 T = TypeVar("T")
 
@@ -41,31 +42,53 @@ _OPTION_WORDS = {
 }
 
 
+@dataclass
+class _Sums:
+    """Of the states that one rank has taken."""
+
+    #: What each slice gives to the rule's exact average. Push-sum weighs it by its mass.
+    terms: list[Tensor] = field(default_factory=list)
+    #: The models as they are. Their plain mean serves when some ranks' terms are missing.
+    models: list[Tensor] = field(default_factory=list)
+    count: int = 0
+    bytes_sent: int = 0
+
+
 class Resumption:
     """One call of `Gossip.resume`. Its methods are collective, and run inside `engine.current()`."""
 
-    def __init__(self, channel: Channel, settings: Settings, itinerary: Itinerary, engine: Engine) -> None:
-        self._channel, self._settings, self._itinerary, self._engine = channel, settings, itinerary, engine
+    def __init__(self, channel: Channel, settings: Settings, topology: Topology, engine: Engine) -> None:
+        self._channel, self._settings, self._topology, self._engine = channel, settings, topology, engine
 
     def take_up(self, states: State | Iterable[State]) -> str:
         """Returns what was kept and what was reset. Refused states change nothing."""
-        site, own, totals = self._engine.nodes.place(), None, list[Tensor]()
+        site, own, sums = self._engine.nodes.place(), list[State](), _Sums()
 
         def take(state: State, is_own: bool) -> None:
-            nonlocal own, totals
             saving.require_model(state, self._engine)  # only here, since shards differ in their shapes
             if is_own:
-                own = state
+                own.append(state)
             else:
-                totals = self._add_term(state, totals)
+                self._add(state, sums)
 
-        job = each_once(states, self._channel, site, self._checked, take)
-        if all(self._heard(own is not None and own.get("site") == site)):
-            assert own is not None
-            if self._loads(own):
-                return f"resumed exactly after step {job.steps}: all was kept"
-            return self._go_on_with_own(own)
-        return self._start_from_mean(totals if own is None else self._add_term(own, totals), job)
+        def forget() -> None:
+            nonlocal own, sums
+            own, sums = [], _Sums()
+
+        found = distribute(states, self._channel, site, self._checked, take, forget)
+        if not all(self._heard(bool(own) and own[0].get("site") == site)):
+            for state in own:
+                self._add(state, sums)
+            said = self._start_from_mean(sums, found)
+        elif self._loads(own[0]):
+            said = f"resumed exactly after step {found.job.steps}: all was kept"
+        else:
+            said = self._go_on_with_own(own[0])
+        if found.missing:
+            said += f"; there was no state of that step for {name_ranks(found.missing)}"
+        if found.outdated:
+            said += f"; what {name_ranks(found.outdated)} saved at an earlier step was left out"
+        return said
 
     def _checked(self, state: Any) -> State:
         state = saving.readable(state)
@@ -85,48 +108,55 @@ class Resumption:
     def _loads(self, state: State) -> bool:
         try:
             self._channel.together(
-                lambda: saving.load(state, self._channel, self._settings, self._itinerary, self._engine), WHAT
+                lambda: saving.load(state, self._channel, self._settings, self._topology, self._engine), WHAT
             )
         except InputError:
             return False
         return True
 
-    def _add_term(self, state: State, totals: list[Tensor]) -> list[Tensor]:
-        """Add what this state's slices give to the mean. Push-sum weighs them by their mass."""
-        buffers, totals = self._landed(state), totals or self._zeros(torch.float64)
+    def _add(self, state: State, sums: _Sums) -> None:
+        buffers = self._landed(state)
+        sums.terms, sums.models = (each or self._zeros(torch.float64) for each in (sums.terms, sums.models))
+        sums.count += 1
+        sums.bytes_sent = max(sums.bytes_sent, state["bytes_sent"])
+        for total, x in zip(sums.models, buffers, strict=True):
+            total.add_(x)
         for part in self._saved_slices(state):
             x = part.of(buffers)
             alone = _Alone(saving.copied(part.state, x.device), False, self._channel, WHAT)
             self._settings.rule.exact_average(x, alone)
-            part.of(totals).add_(x)
-        return totals
+            part.of(sums.terms).add_(x)
 
-    def _start_from_mean(self, totals: list[Tensor], job: Job) -> str:
-        """The slices of a site's ranks together cover its model once, so each site counts once."""
-        nodes, count = self._engine.nodes, job.sites or job.size - len(job.dead)
+    def _start_from_mean(self, sums: _Sums, found: Found) -> str:
+        nodes, job = self._engine.nodes, found.job
+        holders = nodes.counterparts or self._channel
+        if found.missing:
+            totals, count, kind = sums.models, sum(holders.gather(sums.count, WHAT).values()), "state"
+        else:  # the slices of a site's ranks together cover its model once
+            totals, count, kind = sums.terms, job.sites or len(found.ranks), "site" if job.sites else "rank"
         totals = totals or self._zeros(torch.float64)
         for total in totals:
-            (nodes.counterparts or self._channel).sum_(total, WHAT)
+            holders.sum_(total, WHAT)
             total.div_(count)
-        self._engine.restart(totals, job.steps, 0, equal=True, what=WHAT)
-        then = counted(count, "site" if job.sites else "rank")
+        self._engine.restart(totals, job.steps, max(self._heard(sums.bytes_sent)), equal=True, what=WHAT)
+        then = counted(count, kind)
         now = counted(len(self._channel.members), "rank")
         if nodes.place():
             now += f" in {counted(nodes.count, 'site')}"
         return (
             f"resumed after step {job.steps} from the exact mean of {then}, now on {now}: the step count "
-            f"was kept; {_RULE} and the count of bytes were reset"
+            f"and the highest count of bytes were kept; {_RULE} was reset"
         )
 
     def _go_on_with_own(self, state: State) -> str:
         engine, before = self._engine, self._saved_slices(state)
-        changed = saving.differences(state, self._settings, self._itinerary)
+        changed = saving.differences(state, self._settings, self._topology)
         engine.restart(self._landed(state), state["steps"], state["bytes_sent"], equal=False, what=WHAT)
         keys = self._heard({key for part in before for key in part.state})  # a site's rank may carry nothing
         had, kept = {_WRAPPERS.get(key, _RULE) for each in keys for key in each}, set()
         if _RULE in had and all(self._heard(_spans(before) == _spans(engine.slices))):
             if "schedule" not in changed and state["schedule"] is not None:
-                self._itinerary.restore(state["schedule"])  # the very weights that the state was built on
+                self._topology.restore(state["schedule"])  # the very weights that the state was built on
             if "schedule" not in changed or isinstance(self._settings.rule, _ON_ANY_SCHEDULE):
                 self._keep_rule(before)
                 kept.add(_RULE)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from decentsgd.algorithms import Algorithm, Neighbours, Step
-from decentsgd.engine.itinerary import Links
 from decentsgd.engine.nodes import Nodes
 from decentsgd.engine.slices import Slice
+from decentsgd.engine.topology import Links
+from decentsgd.exchange.links import Links as Trade
 from decentsgd.exchange.mixer import Mixer
 from decentsgd.exchange.scratch import Scratch
-from decentsgd.exchange.trade import Trade
 
 
 class Turn(NamedTuple):

@@ -9,8 +9,8 @@ from torch import Tensor
 from decentsgd.algorithms import identity
 from decentsgd.comm.channel import Channel
 from decentsgd.engine.engine import Engine
-from decentsgd.engine.itinerary import Itinerary
 from decentsgd.engine.settings import Settings
+from decentsgd.engine.topology import Topology
 from decentsgd.errors import InputError
 from decentsgd.storage import Format
 
@@ -18,9 +18,9 @@ FORMAT = Format("state of Gossip")
 _WAY_OUT = "; give the same options, or go on with resume()"
 
 
-def save(channel: Channel, settings: Settings, itinerary: Itinerary, engine: Engine) -> dict[str, Any]:
+def save(channel: Channel, settings: Settings, topology: Topology, engine: Engine) -> dict[str, Any]:
     in_flight = engine.timing.state_dict()  # first: an exchange in flight also changes the rule's state
-    whole = len(itinerary.members) == engine.nodes.count
+    whole = len(topology.members) == engine.nodes.count
     return FORMAT.stamp(
         {
             "rank": channel.rank,
@@ -28,15 +28,15 @@ def save(channel: Channel, settings: Settings, itinerary: Itinerary, engine: Eng
             "site": engine.nodes.place(),
             "dead": sorted(set(range(channel.size)) - set(channel.members)),
             "steps": engine.steps,
-            "options": settings.maths() | {"schedule": itinerary.identity},
+            "options": settings.maths() | {"schedule": topology.identity},
             "layout": [str(slot) for slot in engine.flat.slots],
             "slices": _slices(engine),
             "parameters": {
                 slot.name: slot.view(engine.flat.parameters).clone() for slot in engine.flat.slots
             },
             # A schedule planned for survivors would not fit the whole job that loads this.
-            "schedule": itinerary.schedule.state_dict() if whole else None,
-            "schedule_sample": itinerary.sample(engine.steps),
+            "schedule": topology.schedule.state_dict() if whole else None,
+            "schedule_sample": topology.sample(engine.steps),
             "algorithm": copied([part.state for part in engine.slices]),
             "bytes_sent": engine.mixer.bytes_sent,
             **copied(in_flight),
@@ -55,7 +55,7 @@ def readable(state: Any) -> dict[str, Any]:
     return state
 
 
-def load(state: Any, channel: Channel, settings: Settings, itinerary: Itinerary, engine: Engine) -> None:
+def load(state: Any, channel: Channel, settings: Settings, topology: Topology, engine: Engine) -> None:
     """Check everything first, so that a refused state changes nothing."""
     state = readable(state)
     if (state["rank"], state["size"]) != (channel.rank, channel.size):
@@ -65,7 +65,7 @@ def load(state: Any, channel: Channel, settings: Settings, itinerary: Itinerary,
         )
     if (then := state.get("site")) != (now := engine.nodes.place()):
         raise InputError(f"the state was saved {_where(then)}, but this Gossip runs {_where(now)}{_WAY_OUT}")
-    for name, difference in differences(state, settings, itinerary).items():
+    for name, difference in differences(state, settings, topology).items():
         raise InputError(f"the state was saved with {difference}{_WAY_OUT * (name != 'algorithm')}")
     require_model(state, engine)
     if state.get("slices", _slices(engine)) != _slices(engine):
@@ -73,13 +73,13 @@ def load(state: Any, channel: Channel, settings: Settings, itinerary: Itinerary,
 
     buffers = engine.flat.parameters
     engine.timing.changes()
-    if state["schedule"] is not None and len(itinerary.members) == engine.nodes.count:
-        itinerary.restore(state["schedule"])
+    if state["schedule"] is not None and len(topology.members) == engine.nodes.count:
+        topology.restore(state["schedule"])
     for part, saved in zip(engine.slices, state["algorithm"], strict=True):
         part.state = copied(saved, part.of(buffers).device)
     engine.timing.load_state_dict(state)
     engine.steps, engine.mixer.bytes_sent = state["steps"], state["bytes_sent"]
-    engine.mixer.findings.not_finite.clear()
+    engine.mixer.checks.not_finite.clear()
     for slot in engine.flat.slots:
         slot.view(buffers).copy_(state["parameters"][slot.name])
 
@@ -90,14 +90,14 @@ def require_model(state: dict[str, Any], engine: Engine) -> None:
             raise InputError(f"the state is another model's: it has {saved} where this one has {slot}")
 
 
-def differences(state: dict[str, Any], settings: Settings, itinerary: Itinerary) -> dict[str, str]:
+def differences(state: dict[str, Any], settings: Settings, topology: Topology) -> dict[str, str]:
     """The options that were not these when the state was saved, each with words on how."""
     found = {}
-    for name, value in (settings.maths() | {"schedule": itinerary.identity}).items():
+    for name, value in (settings.maths() | {"schedule": topology.identity}).items():
         saved = state["options"].get(name, "None")  # an option that came later was not in use
         if saved != value and not (name == "algorithm" and identity.matches(settings.rule, saved)):
             found[name] = f"{name} {saved}, but this Gossip has {value}"
-    if state.get("schedule_sample") and state["schedule_sample"] != itinerary.sample(state["steps"]):
+    if state.get("schedule_sample") and state["schedule_sample"] != topology.sample(state["steps"]):
         found.setdefault("schedule", "another schedule: this one starts alike, but has other rounds later")
     return found
 

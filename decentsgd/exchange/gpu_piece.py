@@ -13,8 +13,8 @@ class GpuPiece(Piece):
         return self.x if dtype == self.x.dtype and self.x.is_contiguous() else super().offer(dtype)
 
     def post(self, outbox: Tensor) -> None:
-        self._heard = {peer: self._slot(peer, k, outbox.dtype) for k, peer in enumerate(self.trade.weights)}
-        self._ship(dict.fromkeys(self.trade.targets, outbox))
+        self._heard = {peer: self._slot(peer, k, outbox.dtype) for k, peer in enumerate(self.links.weights)}
+        self._ship(dict.fromkeys(self.links.targets, outbox))
 
     def post_each(self, messages: Mapping[int, Tensor], longest: int | None = None) -> None:
         assert longest is None
@@ -29,8 +29,8 @@ class GpuPiece(Piece):
         """`hear` has waited for the sends too."""
 
     def _ship(self, messages: Mapping[int, Tensor]) -> None:
-        self._finish = self._routes.fleet.carrier(self.x.device).start(
+        self._finish = self._routes.transport.carrier(self.x.device).start(
             [(sent, peer) for peer, sent in messages.items()],
             [(inbox, peer) for peer, inbox in self._heard.items()],
-            self.trade.what,
+            self.links.what,
         )

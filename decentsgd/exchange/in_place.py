@@ -8,18 +8,18 @@ from torch import Tensor
 from decentsgd.comm.channel import Channel
 from decentsgd.comm.group import Message
 from decentsgd.exchange.arithmetic import both_finite, is_finite, meet_halfway
-from decentsgd.exchange.findings import Findings
+from decentsgd.exchange.checks import Checks
+from decentsgd.exchange.links import Links
 from decentsgd.exchange.routes import DATA
 from decentsgd.exchange.scratch import Scratch, cache_length
 from decentsgd.exchange.shared import Host, Shared
-from decentsgd.exchange.trade import Trade
 
 
 class InPlace:
-    def __init__(self, channel: Channel, host: Host, findings: Findings) -> None:
+    def __init__(self, channel: Channel, host: Host, checks: Checks) -> None:
         self._channel = channel
         self._host = host
-        self._findings = findings
+        self._checks = checks
         self._models: dict[int, Shared] = {}  # by the address of this rank's buffer
         self._scratch = Scratch()
 
@@ -36,9 +36,9 @@ class InPlace:
         kept = {x.data_ptr() for x in buffers}
         self._models = {address: shared for address, shared in self._models.items() if address in kept}
 
-    def mix_(self, x: Tensor, trade: Trade) -> bool:
+    def mix_(self, x: Tensor, links: Links) -> bool:
         """Mix x if it is a whole buffer that the partner can reach, and return whether it was."""
-        ((partner, weight),) = trade.weights.items()
+        ((partner, weight),) = links.weights.items()
         shared = self._models.get(x.data_ptr())
         if shared is None or partner not in shared or x.nbytes != shared[partner].nbytes:
             return False
@@ -48,7 +48,7 @@ class InPlace:
         ones, others = (shared[rank].view(x.dtype)[half].split(cache_length(x)) for rank in (low, high))
         spoilt = bytearray(2)
         with shared.exposed():
-            self._meet(partner, spoilt, trade)
+            self._meet(partner, spoilt, links)
             for a, b in zip(ones, others, strict=True):
                 if not both_finite(a, b):
                     spoilt[0] |= not is_finite(a)
@@ -61,14 +61,14 @@ class InPlace:
                     for_b = torch.sub(a, b, out=self._scratch.get("b", a)).mul_(weight)
                     a += for_a
                     b += for_b
-            in_other_half = self._meet(partner, spoilt, trade)
+            in_other_half = self._meet(partner, spoilt, links)
         for rank, here, there in zip(pair, spoilt, in_other_half, strict=True):
             if here or there:
-                self._findings.refuse(rank, trade.step)
+                self._checks.refuse(rank, links.step)
         return True
 
-    def _meet(self, partner: int, news: bytearray, trade: Trade) -> bytearray:
+    def _meet(self, partner: int, news: bytearray, links: Links) -> bytearray:
         group, reply = self._channel.group, bytearray(len(news))
         messages = Message(reply, partner, DATA, False), Message(news, partner, DATA, True)
-        group.wait(group.start(messages), trade.what)
+        group.wait(group.start(messages), links.what)
         return reply

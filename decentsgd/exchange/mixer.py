@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from decentsgd.comm.channel import Channel
-from decentsgd.comm.fleet import Fleet
+from decentsgd.comm.transport import Transport
 from decentsgd.comm.worker import Worker
-from decentsgd.exchange.findings import Findings
+from decentsgd.exchange.checks import Checks
 from decentsgd.exchange.gpu_piece import GpuPiece
 from decentsgd.exchange.in_place import InPlace
+from decentsgd.exchange.links import Links
 from decentsgd.exchange.routes import DATA, Piece, Routes
 from decentsgd.exchange.scratch import Scratch
 from decentsgd.exchange.shared import Host
-from decentsgd.exchange.trade import Trade
 from decentsgd.exchange.wires.base import Wire
 
 PIECE_BYTES = 2**19  # stays in a core's cache
@@ -32,16 +32,16 @@ class Mixer:
 
     def __init__(self, channel: Channel, wire: Wire, piece_bytes: int | None, in_place: bool) -> None:
         self.bytes_sent = 0
-        self.findings = Findings()
-        #: The fleet's, which outlives `close`.
+        self.checks = Checks()
+        #: The transport's, which outlives `close`.
         self.route: str | None = None
         self._channel = channel
         self._wire = wire
         self._piece_bytes = piece_bytes
-        self._fleet: Fleet | None = None
+        self._transport: Transport | None = None
         self._host = Host(channel)
         self._may_share = in_place
-        self._in_place = InPlace(channel, self._host, self.findings)
+        self._in_place = InPlace(channel, self._host, self.checks)
         self._scratch = Scratch()
 
     def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -54,42 +54,42 @@ class Mixer:
         """Size the outbox for these buffers, and let go of what served earlier ones."""
         largest = max((x.nbytes for x in buffers), default=0)
         on_host = all(x.is_cpu and not self._channel.stages(x) for x in buffers)
-        if self._fleet is not None:
-            self._fleet.close()
-        self._fleet = fleet = Fleet(self._channel, DATA, (x.device for x in buffers))
-        self.route = fleet.route
-        piece_bytes = self._piece_bytes or (GPU_PIECE_BYTES if fleet.has_gpus else PIECE_BYTES)
-        self._routes = Routes(self._channel, self._host, fleet, largest, piece_bytes, on_host)
+        if self._transport is not None:
+            self._transport.close()
+        self._transport = transport = Transport(self._channel, DATA, (x.device for x in buffers))
+        self.route = transport.route
+        piece_bytes = self._piece_bytes or (GPU_PIECE_BYTES if transport.has_gpus else PIECE_BYTES)
+        self._routes = Routes(self._channel, self._host, transport, largest, piece_bytes, on_host)
         self._in_place.keep_only(buffers)
         self._scratch = Scratch()
 
     def worker(self) -> Worker:
         """What can run this mixer beside the compute, until the next `prepare`."""
-        return self._routes.fleet.worker()
+        return self._routes.transport.worker()
 
     def close(self) -> None:
-        """Let go of all memory. `bytes_sent` and `findings` stay."""
-        self._routes.fleet.close()
-        del self._routes, self._fleet, self._in_place, self._scratch
+        """Let go of all memory. `bytes_sent` and `checks` stay."""
+        self._routes.transport.close()
+        del self._routes, self._transport, self._in_place, self._scratch
 
-    def mix_(self, x: Tensor, trade: Trade) -> None:
+    def mix_(self, x: Tensor, links: Links) -> None:
         """Send x to the targets, and add Σ w (x_source − x) to it."""
-        if trade.paired and self._in_place.mix_(x, trade):
+        if links.paired and self._in_place.mix_(x, links):
             self.bytes_sent += x.nbytes
-        elif trade.targets or trade.weights:
-            deque(self.stream(x, trade, change=False), maxlen=0)
+        elif links.targets or links.weights:
+            deque(self.stream(x, links, change=False), maxlen=0)
 
-    def stream(self, x: Tensor, trade: Trade, change: bool) -> Iterator[int]:
+    def stream(self, x: Tensor, links: Links, change: bool) -> Iterator[int]:
         """`mix_`, yielding the length of each piece as it is done.
 
         With `change`, x is set to what would have been added to it.
         """
         routes, wire = self._routes, self._wire
-        masked, kind = routes.fleet.has_gpus, GpuPiece if x.is_cuda else Piece
+        masked, kind = routes.transport.has_gpus, GpuPiece if x.is_cuda else Piece
         parts = wire.cut(x, routes.slot_bytes, masked)
 
         def journey(index: int, start: int) -> Iterator[None]:
-            piece = kind(parts[index], index, start, trade, change, routes, self._scratch, self.findings)
+            piece = kind(parts[index], index, start, links, change, routes, self._scratch, self.checks)
             yield from (wire.mix_masked if masked else wire.mix)(piece)
             piece.release()
 
@@ -104,24 +104,24 @@ class Mixer:
                     if trips_done == wire.trips:
                         yield len(parts[index])
         if masked:
-            self.findings.send_off(trade.step)
-        self.bytes_sent += len(trade.targets) * self._wire.bytes_for(len(x), x.dtype)
+            self.checks.start_reading(links.step)
+        self.bytes_sent += len(links.targets) * self._wire.bytes_for(len(x), x.dtype)
 
     def exchange(
-        self, messages: Mapping[int, Tensor], like: Tensor, finite: bool | Tensor, trade: Trade
+        self, messages: Mapping[int, Tensor], like: Tensor, finite: bool | Tensor, links: Links
     ) -> dict[int, Tensor]:
         """Send each target its message, and return the sources', until the next such call.
 
-        A message may be packed bytes, so `finite` travels beside it and vouches for the model that it came
-        from. `like` stands in for a message that is not vouched for, since the rule expects one.
+        A message may be packed bytes, so `finite` travels beside it and speaks for the model that it came
+        from. `like` stands in for a message that is not sound for, since the rule expects one.
         """
-        channel, sources = self._channel, list(trade.weights)
+        channel, sources = self._channel, list(links.weights)
         heard = {
             peer: self._scratch.get(("heard", k), like).view(like.shape) for k, peer in enumerate(sources)
         }
         self.bytes_sent += sum(message.nbytes for message in messages.values())
         if like.is_cuda:
-            return self._exchange_masked(messages, heard, like, finite, trade)
+            return self._exchange_masked(messages, heard, like, finite, links)
         flags = torch.full([1 + len(sources)], bool(finite), device="cpu")
         mine, *theirs = flags.split(1)
         transfers = channel.start(
@@ -133,11 +133,11 @@ class Mixer:
             ],
             DATA,
         )
-        channel.wait(transfers, trade.what)
+        channel.wait(transfers, links.what)
         lost = {each.peer for each in transfers if each.lost and not each.message.outgoing}
-        for rank, vouched in zip([channel.rank, *sources], flags.tolist(), strict=True):
-            if not vouched and rank not in lost:
-                self.findings.refuse(rank, trade.step)
+        for rank, sound in zip([channel.rank, *sources], flags.tolist(), strict=True):
+            if not sound and rank not in lost:
+                self.checks.refuse(rank, links.step)
                 if rank in heard:
                     heard[rank].copy_(like)
         return {peer: message for peer, message in heard.items() if peer not in lost}
@@ -148,19 +148,19 @@ class Mixer:
         heard: dict[int, Tensor],
         like: Tensor,
         finite: bool | Tensor,
-        trade: Trade,
+        links: Links,
     ) -> dict[int, Tensor]:
         """The same messages as on a CPU, but the flags stay on the GPU."""
         mine = like.new_empty((), dtype=torch.bool).fill_(finite)
         flags = {peer: torch.empty_like(mine) for peer in heard}
-        lost = self._routes.fleet.carrier(like.device).start(
+        lost = self._routes.transport.carrier(like.device).start(
             [(part, peer) for peer, sent in messages.items() for part in (mine, sent.contiguous())],
             [(part, peer) for peer in heard for part in (flags[peer], heard[peer])],
-            trade.what,
+            links.what,
         )()
         heard = {peer: message for peer, message in heard.items() if peer not in lost}
-        self.findings.vouch(self._channel.rank, mine)
+        self.checks.note_finite(self._channel.rank, mine)
         for peer, message in heard.items():
-            torch.where(self.findings.vouch(peer, flags[peer]), message, like, out=message)
-        self.findings.send_off(trade.step)
+            torch.where(self.checks.note_finite(peer, flags[peer]), message, like, out=message)
+        self.checks.start_reading(links.step)
         return heard

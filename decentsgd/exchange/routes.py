@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from decentsgd.comm.channel import Channel
-from decentsgd.comm.fleet import Fleet
 from decentsgd.comm.group import Transfer
-from decentsgd.exchange.findings import Findings
+from decentsgd.comm.transport import Transport
+from decentsgd.exchange.checks import Checks
+from decentsgd.exchange.links import Links
 from decentsgd.exchange.scratch import Scratch
 from decentsgd.exchange.shared import Host
-from decentsgd.exchange.trade import Trade
 
 DATA, _READ = 0, 1  # tags
 _WINDOW = 4
@@ -25,9 +25,9 @@ class Routes:
     """The boxes for tensors of up to `largest` bytes, a few pieces at once. Collective to construct."""
 
     def __init__(
-        self, channel: Channel, host: Host, fleet: Fleet, largest: int, piece_bytes: int, shared: bool
+        self, channel: Channel, host: Host, transport: Transport, largest: int, piece_bytes: int, shared: bool
     ) -> None:
-        self.channel, self.fleet = channel, fleet
+        self.channel, self.transport = channel, transport
         self.slot_bytes = max(-(-min(piece_bytes, largest) // 16) * 16, 16)
         self.slots = min(_WINDOW, max(1, -(-largest // self.slot_bytes)))
         self.outboxes = host.share(self.slots * self.slot_bytes, shared)
@@ -56,14 +56,14 @@ class Piece:
         x: Tensor,
         index: int,
         start: int,
-        trade: Trade,
+        links: Links,
         change: bool,
         routes: Routes,
         scratch: Scratch,
-        found: Findings,
+        found: Checks,
     ) -> None:
-        self.x, self.index, self.start, self.trade, self.change = x, index, start, trade, change
-        self.scratch, self.findings = scratch, found
+        self.x, self.index, self.start, self.links, self.change = x, index, start, links, change
+        self.scratch, self.checks = scratch, found
         self.rank = routes.channel.rank
         self._routes = routes
         self._heard: dict[int, Tensor] = {}
@@ -77,9 +77,9 @@ class Piece:
 
     def post(self, outbox: Tensor) -> None:
         """Start sending the outbox to all targets, and receiving the sources'."""
-        routes, targets = self._routes, self.trade.targets
+        routes, targets = self._routes, self.links.targets
         near, token = routes.outboxes, routes.token
-        self._heard = {peer: self._slot(peer, k, outbox.dtype) for k, peer in enumerate(self.trade.weights)}
+        self._heard = {peer: self._slot(peer, k, outbox.dtype) for k, peer in enumerate(self.links.weights)}
         self._borrowed_from = [peer for peer in self._heard if peer in near]
         self._start(
             [(token if peer in near else outbox, peer) for peer in targets],
@@ -106,14 +106,14 @@ class Piece:
 
     def hear(self) -> dict[int, Tensor]:
         """Wait for what was last posted, and return the live sources' messages."""
-        if self._routes.channel.wait(self._receives, self.trade.what):
+        if self._routes.channel.wait(self._receives, self.links.what):
             return self._heard
         lost = {each.peer for each in self._receives if each.lost}
         return {peer: message for peer, message in self._heard.items() if peer not in lost}
 
     def refuse(self, rank: int) -> None:
         """Note that this rank's values are not finite."""
-        self.findings.refuse(rank, self.trade.step)
+        self.checks.refuse(rank, self.links.step)
 
     def release(self) -> None:
         """Give the neighbours their outboxes back, and wait until this slot is free."""
@@ -122,7 +122,7 @@ class Piece:
             self._sends += channel.start(
                 [(self._routes.token, peer) for peer in self._borrowed_from], tag=_READ
             )
-        channel.wait(self._sends, self.trade.what)
+        channel.wait(self._sends, self.links.what)
 
     def _start(self, sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]]) -> None:
         transfers = self._routes.channel.start(sends, receives, DATA)

@@ -190,7 +190,7 @@ def test_a_partner_that_never_comes_to_nccl_is_named(comm):
                 gossip.step()
         else:  # leave no message open
             comm.barrier()
-            gossip._engine.mixer._fleet.carrier(pretend_gpu.CUDA)._meet({0}, "late")
+            gossip._engine.mixer._transport.carrier(pretend_gpu.CUDA)._meet({0}, "late")
         if comm.rank == 0:
             comm.barrier()
 
@@ -232,7 +232,7 @@ PLANTED = {
     "a thread calls NCCL": (
         "nccl",
         True,
-        "decentsgd.comm.fleet.Fleet.worker",
+        "decentsgd.comm.transport.Transport.worker",
         lambda f: f._channel.group.worker(),
     ),
     "NCCL gets host memory": ("nccl", False, carriers, "_bytes", lambda tensor: tensor.cpu()),

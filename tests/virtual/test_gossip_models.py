@@ -181,6 +181,29 @@ def test_a_parameter_frozen_inside_averaged_gets_its_own_value_back(comm):
 
 
 @pair
+def test_what_the_averaged_block_writes_can_be_kept(comm):
+    model = nn.BatchNorm1d(3)
+    gossip = Gossip(model, group=comm)
+    for tensor in (model.weight.data, model.bias.data, model.running_mean, model.running_var):
+        tensor.fill_(comm.rank)
+    with gossip.averaged(keep_writes=True):
+        model.weight.data.fill_(7)
+        model.running_mean += 1
+    assert (model.weight == 7).all() and (model.running_mean == 1.5).all()
+    assert (model.bias == comm.rank).all() and (model.running_var == comm.rank).all()
+
+
+@pair
+def test_disagreement_is_counted_and_its_estimate_is_cheap(comm):
+    model = nn.Linear(300, 300, bias=False)
+    gossip = Gossip(model, group=comm)
+    model.weight.data += torch.randn(300, 300, generator=torch.Generator().manual_seed(comm.rank))
+    estimate, cheap = gossip.disagreement(exact=False), gossip.bytes_sent
+    assert estimate == pytest.approx(gossip.disagreement(), rel=0.2)
+    assert (cheap, gossip.bytes_sent - cheap) == (509 * 8, 4 * 300 * 300)
+
+
+@pair
 def test_a_model_without_parameters_and_a_first_step_in_inference_mode(comm):
     with Gossip(nn.ReLU(), overlap=True, comm=comm) as gossip:
         gossip.step()

@@ -79,7 +79,8 @@ def test_other_ranks_start_from_the_mean(reach):
     def program(world):
         rank = Rank(world, graph="ring")
         assert "exact mean of 4 ranks, now on 5" in rank.gossip.resume(REACH[reach](states, world))
-        assert (rank.gossip.steps, rank.gossip.bytes_sent) == (STEPS, 0)
+        assert rank.gossip.steps == STEPS
+        assert rank.gossip.bytes_sent == max(state["bytes_sent"] for state in states)
         np.testing.assert_allclose(rank.x, true_mean(4), rtol=0, atol=1e-14)
 
     simulate(program, 5)
@@ -270,12 +271,31 @@ def test_states_are_let_go_as_they_are_read():
     simulate(lambda world: Rank(world).gossip.resume(read()), 1)
 
 
+@pytest.mark.parametrize("options", [{}, PUSHED, {"site": "pairs"}], ids=str)
+def test_any_states_of_the_newest_step_are_enough(options):
+    def start(world):
+        return Rank(world, **options | ({"site": world.rank // 2} if "site" in options else {}))
+
+    def save(world):
+        rank = start(world)
+        return rank.train(2).gossip.state_dict(), rank.train(3).gossip.state_dict()
+
+    old, new = zip(*simulate(save, 4), strict=True)
+
+    def program(world):
+        rank = start(world)
+        said = rank.gossip.resume([old[0], old[1], new[0], new[3], old[3]] if world.rank == 2 else [])
+        assert "no state of that step for ranks 1, 2" in said and "rank 1 saved at an earlier" in said
+        assert rank.gossip.steps == 5
+        np.testing.assert_allclose(rank.x, (new[0]["parameters"]["x"] + new[3]["parameters"]["x"]) / 2)
+
+    simulate(program, 4)
+
+
 def test_bad_states_are_refused_on_all_ranks_and_change_nothing(tmp_path):
     states = saved(3)
     refused = {
-        "none was given for rank 1": states[::2],
         "no rank has given": [],
-        "from step 5, but one of rank 2 from step 6": [*states[:2], saved(3, steps=6)[2]],
         "different runs": [*states[:2], saved(3, budget=0.5)[2]],
         "another model's": simulate(lambda _: Gossip(dense.Vector(7)).state_dict(), 1),
         "saved with algorithm Leader": saved(1, algorithm="leader"),

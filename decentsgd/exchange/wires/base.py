@@ -44,7 +44,7 @@ class Wire(ABC):
 
     @abstractmethod
     def mix_masked(self, piece: Piece) -> Iterator[None]:
-        """As `mix`, but the host reads no value: masks go to `piece.findings.vouch`.
+        """As `mix`, but the host reads no value: masks go to `piece.checks.note_finite`.
 
         All ranks use it once one has a GPU. The number of its kernels does not grow with the piece.
         """

@@ -44,7 +44,7 @@ class Difference(Wire):
         return whole * self._lattice.bytes_for([_UNIT]) + (self._lattice.bytes_for([rest]) if rest else 0)
 
     def mix(self, piece: Piece) -> Iterator[None]:
-        x, trade, rotated = piece.x, piece.trade, self._post_probes(piece)
+        x, links, rotated = piece.x, piece.links, self._post_probes(piece)
         yield
         probes = {piece.rank: rotated.probes, **piece.hear()}
         spoilt = {rank for rank, values in probes.items() if not is_finite(values)}
@@ -59,30 +59,30 @@ class Difference(Wire):
             x.zero_()
         for peer, theirs in piece.hear().items():
             codes, scale = encoded[peer]
-            rotated.add_difference_(x, codes, theirs, scale, trade.weights[peer])
+            rotated.add_difference_(x, codes, theirs, scale, links.weights[peer])
 
     def mix_masked(self, piece: Piece) -> Iterator[None]:
-        rotated, vouch = self._post_probes(piece), piece.findings.vouch
+        rotated, note_finite = self._post_probes(piece), piece.checks.note_finite
         yield
-        sound, encoded = vouch(piece.rank, finite_mask(rotated.probes)), {}
+        sound, encoded = note_finite(piece.rank, finite_mask(rotated.probes)), {}
         for peer, probes in piece.hear().items():
             codes, scale = rotated.encode(probes)  # spoilt codes travel too, but are worth nothing
-            encoded[peer] = codes, scale.masked_fill_(~(sound & vouch(peer, finite_mask(probes))), 0)
+            encoded[peer] = codes, scale.masked_fill_(~(sound & note_finite(peer, finite_mask(probes))), 0)
         piece.post_each({peer: codes for peer, (codes, _) in encoded.items()})
         yield
         if piece.change:
             piece.x.zero_()
         for peer, theirs in piece.hear().items():
             codes, scale = encoded[peer]
-            rotated.add_difference_(piece.x, codes, theirs, scale, piece.trade.weights[peer])
+            rotated.add_difference_(piece.x, codes, theirs, scale, piece.links.weights[peer])
 
     def _post_probes(self, piece: Piece) -> Rotated:
-        trade, first = piece.trade, piece.start // _UNIT
-        if trade.weights.keys() != set(trade.targets):
+        links, first = piece.links, piece.start // _UNIT
+        if links.weights.keys() != set(links.targets):
             raise InputError(
-                f"a difference wire needs links that go both ways, but step {trade.step} has a one-way link"
+                f"a difference wire needs links that go both ways, but step {links.step} has a one-way link"
             )
-        keys = [(*trade.key, first + unit) for unit in range(max(1, len(piece.x) // _UNIT))]
+        keys = [(*links.key, first + unit) for unit in range(max(1, len(piece.x) // _UNIT))]
         rotated = Rotated(self._lattice.bits, piece.x, keys)
-        piece.post_each(dict.fromkeys(trade.targets, rotated.probes))
+        piece.post_each(dict.fromkeys(links.targets, rotated.probes))
         return rotated

@@ -28,7 +28,7 @@ class Rounded(Wire):
         return count * self._travels_as(dtype).itemsize
 
     def mix(self, piece: Piece) -> Iterator[None]:
-        x, weights, scratch = piece.x, piece.trade.weights, piece.scratch
+        x, weights, scratch = piece.x, piece.links.weights, piece.scratch
         dtype = self._travels_as(x.dtype)
         sent = piece.offer(dtype)
         if dtype == torch.float16 != x.dtype and is_finite(x):  # saturate, but let a real infinity show
@@ -55,7 +55,12 @@ class Rounded(Wire):
             x += total
 
     def mix_masked(self, piece: Piece) -> Iterator[None]:
-        x, weights, scratch, vouch = piece.x, piece.trade.weights, piece.scratch, piece.findings.vouch
+        x, weights, scratch, note_finite = (
+            piece.x,
+            piece.links.weights,
+            piece.scratch,
+            piece.checks.note_finite,
+        )
         if not len(x):
             yield
             return
@@ -64,10 +69,10 @@ class Rounded(Wire):
         if dtype == torch.float16 != x.dtype:
             torch.where(finite_mask(x), sent.clamp(-_HALF_MAX, _HALF_MAX), sent, out=sent)
         piece.post(sent)
-        sound = vouch(piece.rank, finite_mask(sent))
+        sound = note_finite(piece.rank, finite_mask(sent))
         yield
         heard = piece.hear()
-        usable = {peer: sound & vouch(peer, finite_mask(theirs)) for peer, theirs in heard.items()}
+        usable = {peer: sound & note_finite(peer, finite_mask(theirs)) for peer, theirs in heard.items()}
 
         if dtype == x.dtype and not piece.change and [weights[peer] for peer in heard] == [0.5]:
             ((peer, theirs),), middle = heard.items(), scratch.get("sum", x)
@@ -88,10 +93,10 @@ class Rounded(Wire):
 
 
 def _weigh_rounding(piece: Piece, mine: Tensor, heard: dict[int, Tensor]) -> None:
-    if piece.findings.samples(piece.trade.step):
+    if piece.checks.samples(piece.links.step):
         first = {peer: heard[peer] for peer in list(heard)[:1]}
         difference = pull(mine, first, dict.fromkeys(first, 1.0), piece.scratch)
-        piece.findings.weigh(torch.sub(piece.x, mine, out=piece.scratch.get("term", mine)), difference)
+        piece.checks.weigh(torch.sub(piece.x, mine, out=piece.scratch.get("term", mine)), difference)
 
 
 def _finite_only(piece: Piece, mine: Tensor, heard: dict[int, Tensor]) -> dict[int, Tensor]:

@@ -8,7 +8,7 @@ from decentsgd.comm.devices import LateReads
 _SAMPLE_EVERY = 256  # steps that mix; before the first such, each power of two is sampled
 
 
-class Findings:
+class Checks:
     def __init__(self) -> None:
         #: The ranks whose values were not finite, each with the step. Those values were left out.
         self.not_finite: dict[int, int] = {}
@@ -26,12 +26,12 @@ class Findings:
     def refuse(self, rank: int, step: int) -> None:
         self.not_finite.setdefault(rank, step)
 
-    def vouch(self, rank: int, finite: Tensor) -> Tensor:
-        """Keep a mask of that rank's values for `send_off`, and return it."""
+    def note_finite(self, rank: int, finite: Tensor) -> Tensor:
+        """Keep a mask of that rank's values for `start_reading`, and return it."""
         self._masks.append((rank, finite))
         return finite
 
-    def send_off(self, step: int) -> None:
+    def start_reading(self, step: int) -> None:
         """Start reading the masks, all in one copy. A later `update` refuses the ranks that they show."""
         if not self._masks:
             return

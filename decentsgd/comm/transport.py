@@ -13,23 +13,23 @@ from decentsgd.comm.stream_worker import StreamWorker
 from decentsgd.comm.worker import Worker
 
 
-class _Berth(NamedTuple):
+class _GpuReport(NamedTuple):
     """What a rank with a GPU tells the others."""
 
     gpu: str | None
     objection: str | None
 
 
-class Fleet:
+class Transport:
     """Collective to construct. `places` are the devices that hold this rank's model."""
 
     def __init__(self, channel: Channel, tag: int, places: Iterable[torch.device]) -> None:
         self._channel, self._tag = channel, tag
         self._places = set(places)
         self._gpus = [place for place in self._places if place.type == "cuda"]
-        berths = channel.gather(self._berth(), "at start-up")
+        reports = channel.gather(self._report(), "at start-up")
         #: Whether any rank has a GPU. All then use the pieces and the arithmetic that suit one.
-        self.has_gpus = any(berths.values())
+        self.has_gpus = any(reports.values())
         #: How the tensors of GPUs travel and why, in words. None without a GPU, or without another rank.
         self.route: str | None = None
         self._carriers: dict[torch.device, Carrier] = {}
@@ -38,7 +38,7 @@ class Fleet:
             return
         if channel.group.in_one_process:
             self.route = "copies on the GPU, because the ranks are virtual"
-        elif objection := _objection({channel.job_ranks[rank]: berth for rank, berth in berths.items()}):
+        elif objection := _objection({channel.job_ranks[rank]: report for rank, report in reports.items()}):
             way = "staged through pinned host memory" if channel.stages_cuda else "CUDA-aware MPI"
             self.route = f"{way}, because {objection}"
         else:
@@ -62,7 +62,7 @@ class Fleet:
         for carrier in self._carriers.values():
             carrier.close()
 
-    def _berth(self) -> _Berth | None:
+    def _report(self) -> _GpuReport | None:
         if not self._gpus:
             return None
         gpu = devices.nccl_identity(self._gpus[0])
@@ -73,17 +73,17 @@ class Fleet:
             "a model lies on several devices": len(self._places) > 1,
             "this PyTorch has no NCCL": gpu is None,
         }
-        return _Berth(gpu, next((text for text, holds in objections.items() if holds), None))
+        return _GpuReport(gpu, next((text for text, holds in objections.items() if holds), None))
 
 
-def _objection(berths: dict[int, _Berth | None]) -> str | None:
+def _objection(reports: dict[int, _GpuReport | None]) -> str | None:
     """Why these ranks cannot use NCCL."""
     owners: dict[str | None, int] = {}
-    for rank, berth in berths.items():
-        if berth is None:
+    for rank, report in reports.items():
+        if report is None:
             return f"rank {rank} has no GPU"
-        if berth.objection:
-            return berth.objection
-        if (owner := owners.setdefault(berth.gpu, rank)) != rank:
+        if report.objection:
+            return report.objection
+        if (owner := owners.setdefault(report.gpu, rank)) != rank:
             return f"ranks {owner} and {rank} share a GPU"
     return None

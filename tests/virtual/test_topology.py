@@ -14,8 +14,8 @@ import toys
 from decentsgd import Gossip, InputError, training
 from decentsgd.comm.agreement import digest
 from decentsgd.comm.channel import Channel
-from decentsgd.engine.itinerary import Itinerary
 from decentsgd.engine.nodes import Nodes
+from decentsgd.engine.topology import Topology
 from dense import Vector, assert_row, train
 
 W = (2 * np.eye(4) + np.roll(np.eye(4), 1, 0) + np.roll(np.eye(4), 2, 0)) / 4
@@ -90,7 +90,7 @@ def test_train_gives_a_rule_its_usual_schedule(tmp_path, monkeypatch, capsys, fl
 @pytest.mark.virtual(4)
 @pytest.mark.parametrize(("schedule", "name"), [("directed", "directed"), (W, "matrix")])
 def test_a_schedule_that_cannot_be_planned_again_refuses_survive(comm, schedule, name):
-    itinerary = Itinerary(Nodes(channel := Channel(comm)), "complete", schedule, None, 0)
+    topology = Topology(Nodes(channel := Channel(comm)), "complete", schedule, None, 0)
     channel.survive = True  # virtual ranks cannot be asked for it
     with pytest.raises(InputError, match=f"survive cannot go with the {name} schedule"):
-        itinerary.offer(itinerary.solve(1))
+        topology.offer(topology.solve(1))

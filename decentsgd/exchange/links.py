@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 
-class Trade(NamedTuple):
+class Links(NamedTuple):
     #: The ranks that hear this one.
     targets: tuple[int, ...]
     #: The weight of each rank that this one hears.

@@ -1,7 +1,7 @@
-"""The saved states of a job lie wherever its ranks ran. This brings each, once, to the rank that needs it.
+"""The saved states of a job lie wherever its ranks ran. This brings each to the rank that needs it.
 
 A state is as large as several models, and an iterable may be good for one pass only. So the ranks read in
-step, one state each, and settle who takes what before they read on.
+step, one state each, and settle who takes what before they read on. Only the newest step counts.
 """
 
 import io
@@ -14,7 +14,6 @@ import torch
 from decentsgd.comm.channel import Channel
 from decentsgd.comm.group import COLLECTIVE_TAG
 from decentsgd.errors import InputError
-from decentsgd.formatting import counted, name_ranks
 
 State = dict[str, Any]
 WHAT = "to resume"
@@ -39,21 +38,35 @@ class _Card(NamedTuple):
     job: Job
 
 
-def each_once(
+class Found(NamedTuple):
+    job: Job
+    #: The old ranks whose states were taken.
+    ranks: set[int]
+    #: The old ranks that had only a state of an earlier step.
+    outdated: set[int]
+
+    @property
+    def missing(self) -> set[int]:
+        return set(range(self.job.size)) - set(self.job.dead) - self.ranks
+
+
+def distribute(
     states: State | Iterable[State],
     channel: Channel,
     site: dict[str, Any] | None,
     checked: Callable[[Any], State],
     take: Callable[[State, bool], None],
-) -> Job:
+    forget: Callable[[], None],
+) -> Found:
     """Call `take(state, is_own)` on one rank for each old rank's state. Collective.
 
     Where the job is as large as before, that is the rank of the same number. Otherwise it is one that holds
-    the same shard, if possible one that has read the state. `site` is this rank's place in its site.
+    the same shard, if possible one that has read the state. `site` is this rank's place in its site. When a
+    later step turns up, all ranks call `forget()`.
     """
     shards = channel.gather(_shard(site), WHAT)
     source, held, refusals = _read(states, checked), list[State](), list[InputError]()
-    first, seen = None, set[int]()
+    newest, taken, given = None, dict[int, int | None](), set[int]()
 
     def read_on() -> _Card | None:
         if refusals:
@@ -63,14 +76,19 @@ def each_once(
         return _card(held[0]) if held else None
 
     while heard := {r: card for r, card in channel.collect(read_on, WHAT, channel.patience).items() if card}:
-        first = first or next(iter(heard.values()))
+        given |= {card.rank for card in heard.values()}
+        latest = max(heard.values(), key=lambda card: card.job.steps)
+        if newest is None or latest.job.steps > newest.job.steps:
+            newest, taken = latest, {}
+            forget()
         readers: dict[int, list[int]] = {}
         for reader, card in heard.items():
-            _require_one_job(first, card)
-            readers.setdefault(card.rank, []).append(reader)
-        as_large = first.job.size == channel.size == len(shards) and not first.job.dead
-        for rank in sorted(readers.keys() - seen):
-            shard = heard[readers[rank][0]].shard
+            if card.job.steps == newest.job.steps:
+                _require_one_job(newest, card)
+                readers.setdefault(card.rank, []).append(reader)
+        as_large = newest.job.size == channel.size == len(shards) and not newest.job.dead
+        for rank in sorted(readers.keys() - taken.keys()):
+            shard = taken[rank] = heard[readers[rank][0]].shard
             is_own = as_large and shards[rank] == shard
             taker = rank if is_own else next(r for r in (*readers[rank], *shards) if shards[r] == shard)
             state = held if taker in readers[rank] else _passed(held, readers[rank][0], taker, channel)
@@ -80,15 +98,14 @@ def each_once(
             except InputError as error:  # all hear of it when they read on
                 refusals.append(error)
             del state
-        seen |= readers.keys()
-    if first is None:
+    if newest is None:
         raise InputError("no rank has given resume() a state; give it what state_dict() returned")
-    if missing := set(range(first.job.size)) - set(first.job.dead) - seen:
+    for shard in set(shards.values()) - set(taken.values()):
         raise InputError(
-            f"the states are of {counted(first.job.size, 'rank')}, and none was given for "
-            f"{name_ranks(missing)}; give each to resume() on at least one rank"
+            f"none of the states of step {newest.job.steps} holds shard {shard} of the model; give resume() "
+            "that shard's state from at least one site"
         )
-    return first.job
+    return Found(newest.job, set(taken), given - taken.keys())
 
 
 def _card(state: State) -> _Card:
@@ -118,11 +135,6 @@ def _read(states: Any, checked: Callable[[Any], State]) -> Iterator[State]:
 
 
 def _require_one_job(one: _Card, other: _Card) -> None:
-    if one.job.steps != other.job.steps:
-        raise InputError(
-            f"a state of rank {one.rank} is from step {one.job.steps}, but one of rank {other.rank} from "
-            f"step {other.job.steps}; give only states that were saved after the same step"
-        )
     if one.job != other.job:
         raise InputError(
             f"the states of rank {one.rank} of {one.job.size} and of rank {other.rank} of {other.job.size} "

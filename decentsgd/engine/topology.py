@@ -61,7 +61,7 @@ class _Foreign(Schedule):
         return self._source.rounds_at(t)
 
 
-class Itinerary:
+class Topology:
     """Node i of `schedule` is rank or site `members[i]`. Constructing it and `settle` are collective.
 
     Ranks in one process share their graphs and their schedule, and one of them does the work for all.
