@@ -213,9 +213,8 @@ class Gossip:
         such as `average`, must wait until after the block. An exception leaves the ranks out of step, except
         for StopIteration, which is raised once all have finished.
         """
-        engine = self._open_for_all("join")
-        rate = engine.highest_rate if self._settings.drift else None
-        self._join = join = Join(self._channel, self.algorithm.uses_loss, rate)
+        self._open_for_all("join")
+        self._join = join = Join(self._channel, self.algorithm.uses_loss)
         try:
             yield
         except StopIteration:  # `next(batches)` has run out
@@ -346,7 +345,6 @@ class Gossip:
             self._step(loss)
 
         join.keep_company(step)
-        self._announce(None, join.cautions())
 
     def _step(self, loss: float | Tensor | None) -> None:
         if self._channel.survive:

@@ -1,7 +1,6 @@
 """All ranks agree, or all say where they differ. Bad input on one rank never leaves the others waiting."""
 
 import hashlib
-import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar
@@ -65,7 +64,7 @@ class Agreement:
         return self.group.vote(flag)
 
     def gather(self, value: T, what: str, timeout: float | None = None) -> dict[int, T]:
-        """Every live rank's value, on every rank, in rank order. Values are pickled."""
+        """Every live rank's value, in rank order. `serialization.encode` says what a value may hold."""
         return self.group.gather_live(value, what, timeout)
 
     def hosts(self, what: str) -> list[int]:
@@ -80,7 +79,7 @@ class Agreement:
         return collect(function, lambda value: self.gather(value, what, timeout), self.job_ranks)
 
     def together(self, function: Callable[[], T], what: str, timeout: float | None = None) -> T:
-        """As `collect`, but each rank keeps its own result, which need not be picklable."""
+        """As `collect`, but each rank keeps its own result, which can be any object."""
         kept: list[T] = []
         self.collect(lambda: kept.append(function()), what, timeout)
         return kept[0]
@@ -95,7 +94,7 @@ class Agreement:
                     result = function()
                 except Exception as error:
                     failure = error
-                outcome = result, _portable(failure)
+                outcome = result, failure
             if (outcome := self.gather(outcome, what, timeout).get(first)) is not None:
                 shared, shared_failure = outcome
                 if shared_failure is not None:
@@ -146,10 +145,3 @@ def collect(
 
 def digest(items: Iterable[object]) -> str:
     return hashlib.sha256(repr(list(items)).encode()).hexdigest()[:12]
-
-
-def _portable(error: Exception | None) -> Exception | None:
-    try:
-        return pickle.loads(pickle.dumps(error))
-    except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import pickle
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from decentsgd.comm import serialization
 from decentsgd.comm.worker import Worker
 from decentsgd.errors import InputError
 from decentsgd.formatting import name_ranks
@@ -25,7 +28,6 @@ TIMEOUT_S = 600.0
 COLLECTIVE_TAG, _VOTE_TAG = 10_000, 10_001  # callers have the tags below
 TAGS = 2**14
 SAME_CALLS = "all ranks must make the same calls and take the same number of steps"
-_LENGTH_BYTES = 8
 
 
 class Message(NamedTuple):
@@ -90,11 +92,13 @@ class Group(ABC):
         """A copy of the root's picklable value, on every rank."""
         if root not in range(self.size):
             raise InputError(f"root is {root!r}, but the group's ranks are 0 to {self.size - 1}")
-        return self.gather_live(value if self.rank == root else None, "in bcast", timeout)[root]
+        mine = pickle.dumps(value) if self.rank == root else b""
+        return pickle.loads(self._gather_bytes(mine, "in bcast", timeout, bounded=False)[root])
 
     def allgather(self, value: T, *, timeout: float | None = None) -> list[T]:
         """A copy of every rank's picklable value, in rank order, on every rank."""
-        return list(self.gather_live(value, "in allgather", timeout).values())
+        heard = self._gather_bytes(pickle.dumps(value), "in allgather", timeout, bounded=False)
+        return [pickle.loads(each) for each in heard.values()]
 
     # The protocol. `what` reads like "in step 12".
 
@@ -169,16 +173,9 @@ class Group(ABC):
         raise NotImplementedError
 
     def gather_live(self, value: T, what: str, timeout: float | None = None) -> dict[int, T]:
-        """Every live rank's value, in rank order. What a rank knows doubles with each hop."""
-        while True:
-            members = self.members
-            place, count = members.index(self.rank), len(members)
-            known = {self.rank: pickle.dumps(value)}
-            for distance in (2**k for k in range((count - 1).bit_length())):
-                target, source = members[(place - distance) % count], members[(place + distance) % count]
-                known |= self._pass_on(known, target, source, what, timeout)
-            if self.confirm(len(known) == count, what, timeout):
-                return {rank: pickle.loads(known[rank]) for rank in members}
+        """Every live rank's value, in rank order. `serialization.encode` says what a value may hold."""
+        heard = self._gather_bytes(serialization.encode(value), what, timeout, bounded=True)
+        return {rank: serialization.decode(message) for rank, message in heard.items()}
 
     def close(self) -> None:  # noqa: B027
         """Free what `split` or `duplicate` took."""
@@ -191,21 +188,47 @@ class Group(ABC):
             "all ranks must make the same calls with the same shapes"
         )
 
+    def _gather_bytes(self, mine: bytes, what: str, timeout: float | None, bounded: bool) -> dict[int, bytes]:
+        """Bruck's all-gather: what a rank knows doubles with each hop."""
+        while True:
+            members = self.members
+            place, count = members.index(self.rank), len(members)
+            known = {self.rank: mine}
+            for distance in (2**k for k in range((count - 1).bit_length())):
+                target, source = members[(place - distance) % count], members[(place + distance) % count]
+                known |= self._pass_on(known, target, source, what, timeout, bounded)
+            if self.confirm(len(known) == count, what, timeout):
+                return {rank: known[rank] for rank in members}
+
     def _pass_on(
-        self, known: dict[int, bytes], target: int, source: int, what: str, timeout: float | None
+        self,
+        known: dict[int, bytes],
+        target: int,
+        source: int,
+        what: str,
+        timeout: float | None,
+        bounded: bool,
     ) -> dict[int, bytes]:
+        """One hop. A header gives the length of each rank's bytes, or -1, and then the bytes follow."""
+
         def receive(length: int) -> bytearray | None:
             (transfer,) = self.start([Message(memory := bytearray(length), source, COLLECTIVE_TAG, False)])
             self.wait([transfer], what, timeout)
             return None if transfer.lost else memory
 
-        payload = pickle.dumps(known)
-        parts = len(payload).to_bytes(_LENGTH_BYTES), payload
-        sends = self.start([Message(bytearray(part), target, COLLECTIVE_TAG, True) for part in parts])
-        header = receive(_LENGTH_BYTES)
-        reply = header and receive(int.from_bytes(header))
+        header = bytearray(array("q", (len(known[r]) if r in known else -1 for r in range(self.size))))
+        body = bytearray().join([b".", *(known[rank] for rank in sorted(known))])  # gloo sends nothing empty
+        sends = self.start([Message(part, target, COLLECTIVE_TAG, True) for part in (header, body)])
+        heard: dict[int, bytes] = {}
+        if their_header := receive(len(header)):
+            lengths = {rank: length for rank, length in enumerate(array("q", their_header)) if length >= 0}
+            for rank in lengths if bounded else ():
+                serialization.checked_length(lengths[rank], self.job_ranks[rank])
+            if their_body := receive(1 + sum(lengths.values())):
+                ends = pairwise(accumulate(lengths.values(), initial=1))
+                heard = {rank: bytes(their_body[a:b]) for rank, (a, b) in zip(lengths, ends, strict=True)}
         self.wait(sends, what, timeout)
-        return pickle.loads(reply) if reply else {}
+        return heard
 
 
 class Circular:

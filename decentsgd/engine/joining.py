@@ -13,26 +13,17 @@ from decentsgd.comm.agreement import Agreement
 from decentsgd.comm.group import Vote
 
 _UNREAD = 64  # votes; a rank this far ahead of the slowest waits for it
-_UNEQUAL_RATES = (
-    "the ranks' learning rates differed inside join(), where a finished rank's scheduler stands still; that "
-    "biases the drift correction, so change the rate only between blocks, or give drift=0"
-)
 
 
 class Join:
-    """`uses_loss`: the rule acts otherwise in a step with a loss, so finished ranks must hear of those.
+    """`uses_loss`: the rule acts otherwise in a step with a loss, so finished ranks must hear of those."""
 
-    `rate` reads the learning rate, if the rule needs it to be the same on all ranks.
-    """
-
-    def __init__(self, channel: Agreement, uses_loss: bool, rate: Callable[[], float] | None) -> None:
-        self._channel, self._uses_loss, self._rate = channel, uses_loss, rate
+    def __init__(self, channel: Agreement, uses_loss: bool) -> None:
+        self._channel, self._uses_loss = channel, uses_loss
         self._votes: deque[Vote] = deque()
-        self._rates_sum = 0.0
 
     def announce(self, has_loss: bool) -> None:
         """This rank is about to take a step of its own."""
-        self._count_rate()
         self._votes.extend(map(self._channel.vote, [True] + [has_loss] * self._uses_loss))
         # A vote also tells of deaths, and all ranks must hear of those in the same step.
         self._read(0 if self._channel.survive else _UNREAD)
@@ -44,19 +35,7 @@ class Join:
         self._read(0)
         while self._channel.vote(False).result("to take a step or to leave join()"):
             has_loss = self._uses_loss and self._channel.vote(False).result("to take a step in join()")
-            self._count_rate()
             step(math.nan if has_loss else None)
-
-    def cautions(self) -> list[str]:
-        """All ranks call it, once all have finished."""
-        if self._rate is None:
-            return []
-        sums = self._channel.gather(self._rates_sum, "to leave join()").values()
-        return [] if math.isclose(min(sums), max(sums), rel_tol=1e-6) else [_UNEQUAL_RATES]
-
-    def _count_rate(self) -> None:
-        if self._rate is not None:
-            self._rates_sum += self._rate()
 
     def _read(self, unread: int) -> None:
         while len(self._votes) > unread:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import time
 from datetime import timedelta
 from typing import Any, Self
@@ -10,10 +9,9 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from decentsgd.comm import devices
+from decentsgd.comm import devices, serialization
 from decentsgd.comm.torch_dist.process_group import close_group, open_group
 from decentsgd.errors import InputError, PeerTimeout
-from decentsgd.pipeline.values import flatten, rebuild
 from decentsgd.world import init
 
 # A message is a header of this size, then what did not fit in it, then each tensor that has elements.
@@ -56,10 +54,10 @@ class Link:
     def receive(self, stage: int) -> Any:
         """That stage's next value. Its tensors are leaves, with the sender's `requires_grad`."""
         header = self._receive_bytes(_HEADER_BYTES, stage)
-        length = int.from_bytes(header[:_LENGTH_BYTES])
+        length = serialization.checked_length(int.from_bytes(header[:_LENGTH_BYTES]), self._job_ranks[stage])
         if length > _HEADER_BYTES:
             header += self._receive_bytes(length - _HEADER_BYTES, stage)
-        skeleton, layouts = pickle.loads(header[_LENGTH_BYTES:])
+        skeleton, layouts = serialization.decode(header[_LENGTH_BYTES:length])
         buffers = [
             torch.empty(shape, dtype=dtype, device=self._wire_device) for shape, dtype, _, _ in layouts
         ]
@@ -68,7 +66,7 @@ class Link:
         for buffer, (_, _, order, requires_grad) in zip(buffers, layouts, strict=True):
             tensor = buffer.movedim(tuple(range(len(order))), order).detach() if order else buffer
             tensors.append(tensor.to(self.device).requires_grad_(requires_grad))
-        return rebuild(skeleton, tensors)
+        return serialization.decode(skeleton, tensors)
 
     def exchange(self, value: Any, stage: int) -> Any:
         """Send a value to a stage and receive one from it, without deadlock when it does the same."""
@@ -105,13 +103,14 @@ class Link:
 
     def _start_sending(self, value: Any, stage: int) -> list[Any]:
         group = self._group_for(stage)
-        skeleton, tensors = flatten(value)
+        tensors: list[torch.Tensor] = []
+        skeleton = serialization.encode(value, tensors)
         buffers, layouts = [], []
         for tensor in tensors:
             buffer, order = _as_it_lies(tensor)
             buffers.append(buffer.to(self._wire_device))
             layouts.append((tuple(buffer.shape), buffer.dtype, order, tensor.requires_grad))
-        description = pickle.dumps((skeleton, layouts))
+        description = serialization.encode((skeleton, layouts))
         header = (_LENGTH_BYTES + len(description)).to_bytes(_LENGTH_BYTES) + description
         pieces = header[:_HEADER_BYTES].ljust(_HEADER_BYTES), header[_HEADER_BYTES:]
         parts = [torch.frombuffer(bytearray(piece), dtype=torch.uint8) for piece in pieces if piece]

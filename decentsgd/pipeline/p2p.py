@@ -1,9 +1,9 @@
 """Messages between neighbouring stages, for writing a schedule of your own.
 
-A value is a tensor, or any picklable structure around tensors; shapes and dtypes travel with it. Every
-stage may make the same calls: a send off either end of the pipeline does nothing, and a receive from there
-returns None. A send may block until the neighbour receives, so two stages that send to each other at the
-same time use the combined functions.
+A value is a tensor, or tuples, lists, dicts and objects that hold tensors and plain data. Shapes and dtypes
+travel with it. Every stage may make the same calls: a send off either end of the pipeline does nothing, and a
+receive from there returns None. A send may block until the neighbour receives, so two stages that send to
+each other at the same time use the combined functions.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Values that hold tensors: a tensor, or tuples, lists, dicts and other picklable objects around some."""
+"""Values that hold tensors: a tensor, or tuples, lists, dicts and other objects around some.
+
+Pickle copies them here, within one rank. Between ranks they travel through `comm.serialization`.
+"""
 
 from __future__ import annotations
 

@@ -67,7 +67,7 @@ def run(argv: Sequence[str], comm: Any = None) -> int:
         outs = (str(request.options.out) for request in experiment.requests)
         folders = [out for out in outs if os.path.exists(os.path.join(out, "config.json"))]
         failed = prints and report([*experiment.report, *map(os.path.abspath, folders)]) if folders else 0
-        return FAILED if (group.bcast(failed) if group else failed) else code
+        return FAILED if (group.gather_live(failed, "after the report")[0] if group else failed) else code
 
 
 def _train(request: Request, group: Group | None, prints: bool, started: Callable[[], None]) -> int:

@@ -84,7 +84,7 @@ def test_values_arrive_as_they_were(comm, link):
 @pytest.mark.ranks(2)
 def test_descriptions_on_either_side_of_the_header_size(comm, link):
     exchange = p2p.send_forward_recv_backward if link.is_first else p2p.send_backward_recv_forward
-    for length in [*range(940, 1000), 100_000]:
+    for length in [*range(960, 1000), 100_000]:
         assert exchange(str(link.stage) * length, link) == str(1 - link.stage) * length
 
 
@@ -119,7 +119,7 @@ def test_misuse_is_explained(comm):
     with Link(comm, device="cpu") as link:
         with pytest.raises(InputError, match="cannot talk to stage 2"):
             link.receive(2)
-        with pytest.raises(InputError, match="cannot pass through a pipeline"):
+        with pytest.raises(InputError, match="a function cannot be sent"):
             link.send(lambda: None, 1 - link.stage)
     with pytest.raises(InputError, match="closed"):
         link.receive(1 - link.stage)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import dense
-from decentsgd import Gossip, simulate
+from decentsgd import Gossip
 from joining import check_join
 
 
@@ -29,27 +29,6 @@ def test_drift_correction_still_keeps_the_mean(comm, sited):
     gossip.average()
     moved = 0.1 * np.mean([rank * (3 + 4 * rank) for rank in range(4)])
     np.testing.assert_allclose(model.x.detach(), dense.start(1)[0] - moved, atol=1e-12)
-
-
-@pytest.mark.parametrize(
-    ("lengths", "gamma", "drift", "warns"),
-    [((3, 6), 0.9, 0.1, True), ((6, 6), 0.9, 0.1, False), ((3, 6), 1, 0.1, False), ((3, 6), 0.9, 0, False)],
-)
-def test_a_scheduler_that_stands_still_under_drift_correction_is_warned_of(
-    recwarn, lengths, gamma, drift, warns
-):
-    def program(world):
-        optimizer = torch.optim.SGD((model := dense.Vector()).parameters(), 0.1)
-        gossip = Gossip(model, optimizer=optimizer, drift=drift)
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma)
-        with gossip.join():
-            for _ in range(lengths[world.rank]):
-                optimizer.step()
-                scheduler.step()
-                gossip.step()
-
-    simulate(program, 2)
-    assert sum("learning rates differed inside join()" in str(each.message) for each in recwarn) == warns
 
 
 @pytest.mark.virtual(2)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from decentsgd.comm import serialization
 from decentsgd.comm.group import TIMEOUT_S, Group, Memory, Message, Transfer, ranks_by_colour
 from decentsgd.comm.local.turns import Turns
 from decentsgd.comm.worker import Worker
@@ -139,10 +140,15 @@ class LocalGroup(Group):
         return self._attend("combine", value, function).result(what)
 
     def gather_live(self, value: T, what: str, timeout: float | None = None) -> dict[int, T]:
-        def repack(values: list[bytes]) -> bytes:  # so that each rank unpickles once, not once for each rank
-            return pickle.dumps(dict(enumerate(map(pickle.loads, values))))
+        """Values are decoded once, as between real ranks. Pickle only copies the result, which is quicker."""
 
-        return pickle.loads(self._attend("gather", pickle.dumps(value), repack).result(what))
+        def repack(messages: list[bytes]) -> bytes:
+            return pickle.dumps(dict(enumerate(map(serialization.decode, messages))))
+
+        return pickle.loads(self._attend("gather", serialization.encode(value), repack).result(what))
+
+    def _gather_bytes(self, mine: bytes, what: str, timeout: float | None, bounded: bool) -> dict[int, bytes]:
+        return self._attend("bytes", mine, lambda messages: dict(enumerate(messages))).result(what)
 
     def _attend(self, kind: str, value: Any, function: Callable[[list[Any]], Any]) -> _Meeting:
         self._calls[kind] += 1
