@@ -30,6 +30,15 @@ def __getattr__(name: str) -> Any:
         return import_module("decentsgd.gossip").Gossip
     if name == "AsyncGossip":
         return import_module("decentsgd.asynchronous.gossip").AsyncGossip
-    if name in ("algorithms", "graph_manager", "models", "optim", "pipeline", "profiling", "training"):
+    if name in (
+        "algorithms",
+        "codecs",
+        "graph_manager",
+        "models",
+        "optim",
+        "pipeline",
+        "profiling",
+        "training",
+    ):
         return import_module(f"decentsgd.{name}")
     raise AttributeError(f"module 'decentsgd' has no attribute {name!r}")

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from decentsgd.algorithms.base import Algorithm
-from decentsgd.algorithms.compressors import build_compressor
 from decentsgd.algorithms.neighbours import Neighbours
+from decentsgd.codecs import build
 from decentsgd.errors import InputError
 
 
@@ -25,7 +25,7 @@ class Choco(Algorithm):
     gamma: float | None = None
 
     def __post_init__(self) -> None:
-        self._q = build_compressor(self.compressor)
+        self._q = build(self.compressor)
         if self.gamma is not None and not (isinstance(self.gamma, int | float) and 0 < self.gamma <= 1):
             raise InputError(f"choco's gamma must be above 0 and at most 1, not {self.gamma!r}")
 
@@ -42,12 +42,13 @@ class Choco(Algorithm):
             self._edge_by_edge(x, neighbours, gamma)
 
     def _with_running_sum(self, x: Tensor, neighbours: Neighbours, gamma: float) -> None:
+        q = self._q.for_tensors(neighbours.sizes)
         estimate, pull = neighbours.state["estimate"], neighbours.state["pull"]  # pull = Σ w (x̂_j − x̂_i)
-        message = self._q.pack(x - estimate, neighbours.sizes, neighbours.random)
-        self._q.add_(estimate, message, neighbours.sizes)
-        self._q.add_(pull, message, neighbours.sizes, -sum(neighbours.weights.values()))
+        message = q.encode(x - estimate, neighbours.random)
+        q.add_(estimate, message)
+        q.add_(pull, message, -sum(neighbours.weights.values()))
         for peer, theirs in neighbours.exchange(message).items():
-            self._q.add_(pull, theirs, neighbours.sizes, neighbours.weights[peer])
+            q.add_(pull, theirs, neighbours.weights[peer])
         x.add_(pull, alpha=gamma)
 
     def _edge_by_edge(self, x: Tensor, neighbours: Neighbours, gamma: float) -> None:
@@ -56,13 +57,14 @@ class Choco(Algorithm):
             raise InputError(
                 f"choco needs links that go both ways, but step {neighbours.step} has a one-way link"
             )
+        q = self._q.for_tensors(neighbours.sizes)
         edges, origin, messages = neighbours.state["edges"], neighbours.state["origin"], {}
         for peer in neighbours.targets:
             if peer not in edges:
                 edges[peer] = [origin.clone(), origin.clone()]
-            messages[peer] = self._q.pack(x - edges[peer][0], neighbours.sizes, neighbours.random)
+            messages[peer] = q.encode(x - edges[peer][0], neighbours.random)
         for peer, message in neighbours.exchange(messages).items():
             mine, theirs = edges[peer]
-            self._q.add_(mine, messages[peer], neighbours.sizes)
-            self._q.add_(theirs, message, neighbours.sizes)
+            q.add_(mine, messages[peer])
+            q.add_(theirs, message)
             x.add_(theirs - mine, alpha=gamma * neighbours.weights[peer])

@@ -10,7 +10,7 @@ from torch import nn
 import pretend_gpu
 from decentsgd import Gossip, init, world
 from decentsgd.algorithms import Choco
-from decentsgd.algorithms.compressors import build_compressor
+from decentsgd.codecs import build
 from decentsgd.comm import carriers, devices
 from decentsgd.comm.mpi import library
 from decentsgd.comm.stream_worker import StreamWorker
@@ -112,12 +112,12 @@ def test_values_that_are_not_finite_stay_out_and_are_reported_late(comm, options
     ("text", "miss"), [("randk:0.3", 0.75), ("qsgd:7", 0.6), ("qsgd:127", 0.02), ("qsgd:999", 1e-3)]
 )
 def test_a_cpu_reads_what_a_gpu_packs_at_random(comm, text, miss):
-    compressor, v = build_compressor(text), torch.randn(203, generator=torch.Generator().manual_seed(0))
+    compressor, v = build(text), torch.randn(203, generator=torch.Generator().manual_seed(0))
     with pretending():
-        message = compressor.pack(v.cuda(), [203], np.random.default_rng(0))
-        compressor.add_(on_gpu := torch.zeros(203, device="cuda"), message, [203])
+        message = compressor.encode(v.cuda(), np.random.default_rng(0))
+        compressor.add_(on_gpu := torch.zeros(203, device="cuda"), message)
         message, on_gpu = message.cpu(), on_gpu.cpu()
-    compressor.add_(on_cpu := torch.zeros(203), message, [203])
+    compressor.add_(on_cpu := torch.zeros(203), message)
     torch.testing.assert_close(on_gpu, on_cpu)
     assert (on_cpu - v).square().sum() < miss * v.square().sum()
 

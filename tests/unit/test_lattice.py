@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from decentsgd.codecs.lattice import Lattice
 from decentsgd.errors import InputError
-from decentsgd.exchange.wires.lattice import Lattice
 
 KEY = (7, 0, 3)
 MISSED = {2: 0.48, 3: 0.22, 4: 0.08, 5: 0.03, 6: 0.015, 7: 0.005, 8: 0.002}

@@ -17,6 +17,7 @@ LAYERS = [
     {"engine"},
     {"algorithms", "world"},
     {"exchange", "data"},
+    {"codecs"},
     {"comm", "graph_manager", "models", "optim", "cuts", "cores"},
     {"commands", "factories", "formatting", "plotting", "storage", "topologies"},
     {"errors"},

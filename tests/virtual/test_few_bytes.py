@@ -11,7 +11,7 @@ from torch import nn
 import dense
 from decentsgd import Gossip, InputError, simulate
 from decentsgd.algorithms import Outer
-from decentsgd.exchange.wires.lattice import Lattice
+from decentsgd.codecs.lattice import Lattice
 from decentsgd.graph_manager import Round, Schedule
 from decentsgd.optim import QGM
 from decentsgd.pipeline import Pipeline

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from decentsgd.codecs.lattice import Lattice, Rotated
 from decentsgd.errors import InputError
 from decentsgd.exchange.arithmetic import finite_mask, is_finite
 from decentsgd.exchange.routes import Piece
 from decentsgd.exchange.wires.base import Wire
-from decentsgd.exchange.wires.lattice import Lattice, Rotated
 
 _UNIT = 2**18  # values. The blocks and the randomness follow the units, so this is part of the format
 _EAGER_BYTES = 60_000  # over TCP, Open MPI asks leave to send 64 KiB or more, which takes two more trips

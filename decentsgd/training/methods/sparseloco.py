@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from decentsgd.algorithms.compressors import pack_bits, unpack_bits
+from decentsgd.codecs.packing import pack_bits, unpack_bits
 from decentsgd.comm.channel import Channel
 from decentsgd.errors import InputError
 from decentsgd.training.methods.periodic import OuterStep, in_blocks, number
@@ -64,7 +64,7 @@ class SparseLoCo(OuterStep):
         values = error.gather(1, places)
         large = values.abs() > values.abs().mean(1, keepdim=True)
         sizes = [(values.abs() * among).sum(1) / among.sum(1).clamp(min=1) for among in (~large, large)]
-        codes = (4 * places + 2 * (values < 0) + large).view(-1).numpy().astype(np.uint16)
+        codes = (4 * places + 2 * (values < 0) + large).view(-1).int()
         return torch.cat(
             [torch.stack(sizes, 1).bfloat16().view(-1).view(torch.uint8), pack_bits(codes, _ENTRY_BITS)]
         )

@@ -3,14 +3,14 @@ import pytest
 import torch
 
 from decentsgd import InputError, algorithms
-from decentsgd.algorithms.compressors import build_compressor
+from decentsgd.codecs import build
 
 
 def compress(text, v, sizes=None, seed=0):
-    compressor, sizes, q = build_compressor(text), sizes or [len(v)], torch.zeros_like(v)
-    message = compressor.pack(v, sizes, np.random.default_rng(seed))
-    compressor.add_(q, message, sizes)
-    return q, message.nbytes
+    codec = build(text).for_tensors(sizes or [len(v)])
+    message = codec.encode(v, np.random.default_rng(seed))
+    assert codec.bytes_for(len(v), v.dtype) in (None, len(message))
+    return codec.decode(message, v), message.nbytes
 
 
 def vector(length=1001):
@@ -65,8 +65,8 @@ def test_indices_and_norms_are_right_above_two_to_the_24():
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("choco", {"compressor": "topk:0"}, "unknown compressor 'topk:0'"),
-        ("choco", {"compressor": "sign:2"}, "unknown compressor"),
+        ("choco", {"compressor": "topk:0"}, "'topk:0': the fraction must be above 0"),
+        ("choco", {"compressor": "sign:2"}, "too many"),
         ("choco", {"gamma": "big"}, "gamma"),
         ("choco", {"c1": 1}, "its options are: compressor, gamma"),
         ("leader", {"c1": 0.9, "c2": 0.2}, "at most 1"),

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from decentsgd.codecs.packing import pack_bits, unpack_bits
 from decentsgd.comm import devices
 from decentsgd.errors import InputError
 
@@ -108,7 +109,7 @@ class Rotated:
         position.mul_(side).add_((levels + 1) / 4).floor_()
         # Only a cast between integer types is sure to keep the low bits.
         codes = spare.view(torch.int32).copy_(position).byte().bitwise_and_(levels - 1)
-        return _pack(codes, self._bits), scale
+        return pack_bits(codes.view(-1), self._bits), scale
 
     def add_difference_(
         self, out: Tensor, codes: Tensor, their_codes: Tensor, scale: Tensor, weight: float
@@ -118,7 +119,8 @@ class Rotated:
         The partner's estimate is the negative of ours even where a code wrapped, so their sum is kept.
         """
         top = (1 << self._bits) - 1
-        total = _unpack(codes, self._bits).add_(_unpack(their_codes, self._bits)).bitwise_and_(top)
+        ours, theirs = (unpack_bits(each, self._bits, self._values.numel()) for each in (codes, their_codes))
+        total = (ours + theirs).bitwise_and_(top)
         steps, difference = _scratch(self._values)
         _transform(steps.copy_(total.view_as(steps)).sub_(top / 2), self._shape, out=difference)
         difference.mul_(scale).view(self._by_key).mul_(self._signs)
@@ -220,27 +222,3 @@ def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
     signs = np.where(uniform[0] < 0.5, _HEADROOM, -_HEADROOM)
     first, second = torch.tensor(np.stack([signs, uniform[1]]), dtype=torch.float32, device=device)
     return first, second
-
-
-def _pack(codes: Tensor, bits: int) -> Tensor:
-    """Eight rows of codes become `bits` rows of bytes: down each column runs one little-endian number."""
-    packed = codes.new_zeros(bits, codes.numel() // 8)
-    rows = packed.unbind()
-    for index, row in enumerate(codes.view(8, -1).unbind()):
-        byte, shift = divmod(index * bits, 8)
-        rows[byte].add_(row, alpha=1 << shift)
-        if shift + bits > 8:
-            rows[byte + 1].add_(row >> (8 - shift))
-    return packed.view(-1)
-
-
-def _unpack(packed: Tensor, bits: int) -> Tensor:
-    """Undo `_pack`, but for stray bits above the low `bits`, which the caller masks once after its sum."""
-    rows = packed.view(bits, -1).unbind()
-    codes = packed.new_empty(8, len(rows[0]))
-    for index, row in enumerate(codes.unbind()):
-        byte, shift = divmod(index * bits, 8)
-        torch.bitwise_right_shift(rows[byte], shift, out=row)
-        if shift + bits > 8:
-            row.add_(rows[byte + 1], alpha=1 << (8 - shift))
-    return codes
