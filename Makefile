@@ -26,10 +26,10 @@ lint: .venv/installed-dev
 bench: .venv-openmpi/installed
 	$(BIN)/pip install --quiet --no-deps 'decent-dp==0.2.3' loguru 'torchft==0.2.0'
 	$(BIN)/pip install --quiet 'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*'
-	$(OPEN_MPI)/python benchmarks/speed.py $(ARGS)
+	$(OPEN_MPI)/python -m benchmarks $(ARGS)
 
 bench-gpu: .venv/installed-dev
-	$(BIN)/python benchmarks/gpu.py --tests $(ARGS)
+	$(BIN)/python -m benchmarks.speed.gpu --tests $(ARGS)
 
 .venv/installed: setup.cfg setup.py
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -1,14 +1,10 @@
 """A host whose link is cut for good, on test hosts made of network namespaces."""
 
-import sys
-
 import pytest
 
 import toys
+from benchmarks.common.hosts import Hosts, unavailable
 from launching import ROOT
-
-sys.path.append(str(ROOT / "benchmarks"))
-from hosts import Hosts, unavailable
 
 pytestmark = pytest.mark.openmpi
 

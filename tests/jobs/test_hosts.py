@@ -2,14 +2,10 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 
-from launching import ROOT
-
-sys.path.append(str(ROOT / "benchmarks"))
-from hosts import Hosts, Link, unavailable
+from benchmarks.common.hosts import Hosts, Link, unavailable
 
 pytestmark = pytest.mark.openmpi
 

@@ -1,0 +1,1 @@
+"""Are the profiler's measurements right, and are the planned schedules good?"""

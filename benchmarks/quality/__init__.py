@@ -1,0 +1,1 @@
+"""How good a model does each method train for the bytes that it sends?"""

@@ -1,0 +1,1 @@
+"""Which method reaches an accuracy first, on slow links?"""

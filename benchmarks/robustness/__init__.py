@@ -1,0 +1,1 @@
+"""What do slow and dying ranks cost?"""
