@@ -156,7 +156,7 @@ def time_steps(plan_path, out, batch_size, repeats):
     layer_mb = defaultdict(float)
     for gradient in plan.model.gradients:
         layer_mb[gradient.name.rpartition(".")[0]] += gradient.size_bytes / 2**20
-    group = open_group(world.comm, "gloo", timeout=600, device=world.device)
+    group = open_group(world.group, "gloo", timeout=600, device=world.device)
     contenders = {
         name: trainer(DistributedDataParallel(copy.deepcopy(model), process_group=group, **options))
         for name, options in {

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from pathlib import Path
 
 from decentsgd.errors import InputError
 
@@ -15,6 +16,11 @@ def switch(name: str) -> bool | None:
 
 
 def host_identity() -> str:
-    """Equal on ranks that share a loopback interface; containers can share a name without sharing that."""
-    namespace = "/proc/self/ns/net"
-    return f"{socket.gethostname()} {os.stat(namespace).st_ino if os.path.exists(namespace) else 0}"
+    """Equal on ranks that share a loopback interface.
+
+    Cloned machines can have one name, and differ in the boot id. Containers can have one name and one boot
+    id, and differ in the network namespace.
+    """
+    boot, namespace = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/net")
+    boot_id = boot.read_text().strip() if boot.exists() else ""
+    return f"{socket.gethostname()} {boot_id} {namespace.stat().st_ino if namespace.exists() else 0}"

@@ -1,5 +1,6 @@
 """Pipeline parallelism: a model cut into stages, one a rank."""
 
+from decentsgd.pipeline import backend as backend  # registers itself with torch
 from decentsgd.pipeline.link import Link
 from decentsgd.pipeline.p2p import (
     recv_backward,

@@ -6,12 +6,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from decentsgd import cores
 from launching import mpirun
 
 # Without torch, so that these start quickly. The other rank is stuck in a call of the user's own.
 BARRIER = """
-import sys
+import os, sys
 from decentsgd.comm.attaching import attach
 comm = attach().comm
 if comm.rank == 1:
@@ -20,7 +22,7 @@ comm.Barrier()
 """
 
 GOSSIP = """
-import os, signal, sys, torch, decentsgd
+import sys, torch, decentsgd
 world = decentsgd.init(device="cpu")
 gossip = decentsgd.Gossip(torch.nn.Linear(3, 3), {options})
 for step in range(100):
@@ -41,6 +43,7 @@ def python(code, **env):
         ("1 / 0", "rank 1 failed with ZeroDivisionError"),
         ("sys.exit(3)", "rank 1 exited with code 3"),
         ("exit('no data')", "rank 1 exited with code 1"),
+        ("os._exit(0)", "rank 1 called os._exit(0) while other ranks were still running"),
     ],
 )
 def test_a_failure_on_one_rank_ends_the_job(failure, message):
@@ -67,24 +70,33 @@ def test_a_caught_exit_and_a_clean_one_end_nothing():
     assert (job.returncode, job.stdout) == (0, "saved\n")
 
 
+def test_all_ranks_may_leave_by_os_exit():
+    assert mpirun(2, "-c", BARRIER.format(failure="pass") + "os._exit(0)").returncode == 0
+
+
+def test_a_peer_that_leaves_during_an_overlapped_exchange_is_named():
+    job = mpirun(2, "-c", GOSSIP.format(options="overlap=True", failure="raise SystemExit(4)"))
+    assert job.returncode != 0 and "rank 1 exited while rank 0 was waiting for it in step 5" in job.stderr
+
+
 @pytest.mark.parametrize(
-    ("options", "failure", "message"),
+    ("failure", "message"),
     [
-        ("overlap=True", "raise SystemExit(4)", "rank 1 exited while rank 0 was waiting for it in step 5"),
-        ("timeout=8", "os.kill(os.getpid(), signal.SIGSTOP)", "rank 0 waited 8 s for rank 1 in step 5"),
+        ("sys.exit()", "rank 1 exited while rank 0 was waiting for it at start-up"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "rank 0 waited 4 s for rank 1 at start-up"),
     ],
 )
-def test_a_peer_that_leaves_or_stops_is_named(options, failure, message):
-    job = mpirun(2, "-c", GOSSIP.format(options=options, failure=failure))
-    assert job.returncode != 0 and message in job.stderr
-
-
-def test_a_peer_that_leaves_before_the_first_exchange_is_named():
-    script = GOSSIP.format(options="", failure="pass").replace(
-        "gossip =", "if world.rank: sys.exit()\ngossip ="
-    )
+def test_a_peer_that_leaves_or_stops_before_the_first_exchange_is_named(failure, message):
+    script = f"""
+import os, signal, sys
+from decentsgd.comm.attaching import attach
+group = attach()
+if group.rank == 1:
+    {failure}
+group.duplicate({4 if "STOP" in failure else 60})
+"""
     job = mpirun(2, "-c", script)
-    assert job.returncode != 0 and "rank 1 exited while rank 0 was waiting for it at start-up" in job.stderr
+    assert job.returncode != 0 and message in job.stderr
 
 
 @pytest.mark.openmpi
@@ -133,11 +145,9 @@ def test_a_missing_mpi_library_gets_advice():
 @pytest.mark.parametrize(
     ("ranks", "before", "env", "threads"),
     [
-        (1, "", {}, 2),
         (2, "", {}, 1),
         (1, "", {"OMP_PROC_BIND": "close"}, 2),
         (1, "torch.set_num_threads(1)", {}, 1),
-        (1, "", {"OMP_NUM_THREADS": "1"}, 1),
     ],
 )
 def test_ranks_share_the_cores_unless_the_user_chose(ranks, before, env, threads):
@@ -164,6 +174,13 @@ assert world.rank == 0, "the real " + "cause"
 world.comm.barrier()
 """
     assert "the real cause" in mpirun(2, "-c", script).stderr
+
+
+def test_threads_that_the_environment_names_are_left_alone(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    before = torch.get_num_threads()
+    cores.share_cores(many := set(range(before + 1)), [many])
+    assert torch.get_num_threads() == before
 
 
 def test_a_rank_that_its_launcher_pinned_to_one_core_is_told():

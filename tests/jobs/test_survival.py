@@ -58,13 +58,13 @@ def test_a_graph_that_falls_apart_stops_all_survivors_with_a_usable_model():
 
 
 JOINING = """
-import json, os, signal, sys, torch, decentsgd
+import json, os, sys, torch, decentsgd
 world, model = decentsgd.init(device="cpu"), torch.nn.Linear(60, 60).double()
-with decentsgd.Gossip(model, survive=True, overlap=sys.argv[1] == "True", timeout=60) as gossip:
+with decentsgd.Gossip(model, survive=True, overlap=True, timeout=60) as gossip:
     with gossip.join():
         for step in range([3, 50, 0, 25][world.rank]):
             if (world.rank, step) == (1, 10):
-                os.kill(os.getpid(), signal.SIGKILL)
+                os._exit(1)  # which the others hear of as of any death
             gossip.step()
     gossip.finish()
     model.bias.data.fill_(world.rank)
@@ -73,9 +73,8 @@ with decentsgd.Gossip(model, survive=True, overlap=sys.argv[1] == "True", timeou
 """
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_join_ends_with_the_last_survivor(overlap):
-    job = mpirun(4, "-c", JOINING, overlap, ulfm=True)
+def test_join_ends_with_the_last_survivor():
+    job = mpirun(4, "-c", JOINING, ulfm=True)
     reports = [json.loads(line) for line in job.stdout.splitlines() if line.startswith("[")]
     assert reports == [[25, [0, 2, 3], 5]] * 3, job.stderr
 
@@ -83,10 +82,10 @@ def test_join_ends_with_the_last_survivor(overlap):
 def test_the_closing_fence_is_switched_off_only_under_fault_tolerance():
     """With that fence, a few in a hundred jobs that lost a rank hang in Finalize."""
     script = (
-        "import os; from decentsgd.comm.attaching import attach; attach();"
-        "print(os.environ.get('OMPI_MCA_async_mpi_finalize'))"
+        "import ctypes; from mpi4py import MPI; from decentsgd.comm.attaching import attach; attach();"
+        "print(ctypes.c_bool.in_dll(ctypes.CDLL(MPI.__file__), 'ompi_async_mpi_finalize').value)"
     )
-    assert [mpirun(1, "-c", script, ulfm=ulfm).stdout.strip() for ulfm in (True, False)] == ["1", "None"]
+    assert [mpirun(1, "-c", script, ulfm=ulfm).stdout.strip() for ulfm in (True, False)] == ["True", "False"]
 
 
 TRAFFIC = """

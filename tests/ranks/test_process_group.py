@@ -6,6 +6,8 @@ import torch.distributed as dist
 from mpi4py import MPI
 from torch import nn
 
+import decentsgd.pipeline  # noqa: F401
+from decentsgd.comm.attaching import attach
 from decentsgd.comm.torch_dist import process_group
 from decentsgd.comm.torch_dist.process_group import close_group, open_group
 from decentsgd.errors import InputError, PeerTimeout
@@ -28,7 +30,7 @@ def pass_round_the_ring(group, comm, value):
 @both_backends
 def test_groups_on_reordered_halves_do_not_cross(comm, backend):
     half = comm.Split(comm.rank % 2, -comm.rank)
-    first, second = (open_group(half, backend, timeout=60) for _ in range(2))
+    first, second = (open_group(attach(half), backend, timeout=60) for _ in range(2))
     assert (first.rank(), first.size()) == (half.rank, 2)
     peer = 1 - half.rank
     sent = [torch.tensor([comm.rank]), torch.tensor([comm.rank + 100])]
@@ -51,11 +53,11 @@ def test_groups_on_reordered_halves_do_not_cross(comm, backend):
 @pytest.mark.ranks(2)
 @both_backends
 def test_a_default_group_may_come_and_go(comm, backend, shared_path):
-    before = open_group(comm, backend, timeout=60)
+    before = open_group(attach(comm), backend, timeout=60)
     dist.init_process_group(
         "gloo", f"file://{shared_path}/store-{backend}", rank=comm.rank, world_size=comm.size
     )
-    during = open_group(comm, backend, timeout=60)
+    during = open_group(attach(comm), backend, timeout=60)
     pass_round_the_ring(before, comm, 10)
     pass_round_the_ring(during, comm, 20)
     close_group(during)
@@ -70,7 +72,7 @@ def test_a_default_group_may_come_and_go(comm, backend, shared_path):
 @pytest.mark.ranks(3)
 @both_backends
 def test_batched_transfers(comm, backend):
-    group = open_group(comm, backend, timeout=60)
+    group = open_group(attach(comm), backend, timeout=60)
     world_ranks = comm.allgather(MPI.COMM_WORLD.rank)
     received = torch.empty(3)
     operations = [
@@ -91,7 +93,7 @@ def test_ddp_gives_the_gradient_of_the_whole_batch(comm, backend):
     x = torch.randn(comm.size, 2, 4, dtype=torch.float64)
     model = copy.deepcopy(reference)
     model[0].bias.data += comm.rank
-    group = open_group(comm, backend, timeout=60)
+    group = open_group(attach(comm), backend, timeout=60)
     wrapped = nn.parallel.DistributedDataParallel(model, process_group=group)
     for _ in range(3):
         wrapped(x[comm.rank]).mean().backward()
@@ -120,7 +122,7 @@ def test_the_registered_backend_can_be_the_default_group(comm):
 
 @pytest.mark.ranks(2)
 def test_a_silent_peer_is_named(comm):
-    group = open_group(comm, "mpi", timeout=60)
+    group = open_group(attach(comm), "mpi", timeout=60)
     group.channel.group.timeout = 0.1
     if comm.rank == 0:
         work = dist.irecv(torch.empty(1), group=group, group_src=1)
@@ -141,14 +143,14 @@ def test_a_silent_peer_is_named(comm):
 )
 def test_bad_backends_are_refused_everywhere(comm, backends, message):
     with pytest.raises(InputError, match=message):
-        open_group(comm, backends[comm.rank], timeout=60, device="cpu")
+        open_group(attach(comm), backends[comm.rank], timeout=60, device="cpu")
 
 
 @pytest.mark.ranks(2)
 def test_ranks_that_share_a_gpu_get_gloo(comm, monkeypatch):
     monkeypatch.setattr(process_group.devices, "nccl_identity", lambda device: "one GPU")
     with pytest.raises(InputError, match="a GPU for each rank"):
-        open_group(comm, "nccl", timeout=60)
-    group = open_group(comm, process_group.NCCL_OR_GLOO, timeout=60)
+        open_group(attach(comm), "nccl", timeout=60)
+    group = open_group(attach(comm), process_group.NCCL_OR_GLOO, timeout=60)
     pass_round_the_ring(group, comm, 1)
     close_group(group)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from decentsgd.comm.attaching import attach
 from decentsgd.comm.torch_dist.process_group import close_group, open_group
 from decentsgd.errors import InputError
 from decentsgd.profiling import link_cost, load_plan, partition, profile_layers, profile_network
@@ -73,7 +74,7 @@ def test_ddp_ends_up_with_the_planned_buckets(comm, ends):
         ends = capped_merge(gradients, 600)
 
     names, seen = {parameter: name for name, parameter in model.named_parameters()}, []
-    group = open_group(comm, "gloo", timeout=120, device="cpu")
+    group = open_group(attach(comm), "gloo", timeout=120, device="cpu")
 
     def record(_, bucket):
         seen.append(tuple(names[parameter] for parameter in bucket.parameters()))

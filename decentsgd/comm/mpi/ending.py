@@ -41,8 +41,8 @@ def _exit(code: object = None) -> NoReturn:
     raise _Exit(code)
 
 
-class Ending:
-    """From its construction on, an uncaught exception or a non-zero exit ends all ranks. Collective."""
+class ExitHandler:
+    """From now on an uncaught exception, a non-zero exit or a lone `os._exit` ends all ranks. Collective."""
 
     def __init__(self, comm: Any, waiter: Waiter) -> None:
         self._waiter = waiter
@@ -55,6 +55,7 @@ class Ending:
         self._rank, self._pid = comm.rank, os.getpid()
         self._report, sys.excepthook = sys.excepthook, self._on_exception
         sys.exit = builtins.exit = builtins.quit = _exit  # type: ignore[assignment]
+        self._exit_now, os._exit = os._exit, self._on_os_exit  # type: ignore[assignment]
         atexit.register(self._at_exit)
 
     def leave_together(self) -> None:
@@ -99,6 +100,17 @@ class Ending:
         elif not self._all_leave(_GRACE_S):
             code = _Exit.uncaught if isinstance(_Exit.uncaught, int) else 1
             self._end_job(code, f"exited with code {code}")
+
+    def _on_os_exit(self, status: int) -> NoReturn:
+        """After `os._exit(0)` on one rank, MPICH would kill the others and report success."""
+        if self._is_rank():
+            if status == 0 and self._all_leave(_GRACE_S):
+                load_mpi().Finalize()
+            elif fault_tolerant():  # death by a signal is the only exit that the others notice
+                os.kill(os.getpid(), signal.SIGKILL)
+            elif status == 0:
+                self._end_job(1, "called os._exit(0) while other ranks were still running")
+        self._exit_now(status)
 
     def _all_leave(self, patience: float) -> bool:
         roll = self._roll_call
@@ -148,7 +160,7 @@ class Ending:
             time.sleep(0.2)  # the launcher drops output that it has not forwarded by the time of an abort
             MPI.COMM_WORLD.Abort(code)
             time.sleep(10)  # MPICH's Abort can return before the launcher has acted on it
-            os._exit(code)
+            self._exit_now(code)
         # Under ULFM, Abort ends only its caller. A revoked communicator brings each rank here from its next
         # wait, and all exit together. They do not finalize: that hangs while any has an agreement open.
         self._roll_call.comm.Revoke()
@@ -161,7 +173,7 @@ class Ending:
                     os.kill(os.getpid(), signal.SIGKILL)
                 time.sleep(0.005)
         finally:  # an agreement that notices a dead rank ends in an error
-            os._exit(code)
+            self._exit_now(code)
 
 
 def _flush() -> None:

@@ -162,7 +162,7 @@ class MpiGroup(Group):
 
     def worker(self) -> Worker:
         """Over TCP a large message moves only while its sender is inside MPI, so a thread has to poll."""
-        if self.MPI.Query_thread() < self.MPI.THREAD_MULTIPLE:
+        if not library.allows_threads():
             raise InputError(
                 "overlap needs MPI_THREAD_MULTIPLE, which MPI did not grant; leave mpi4py.rc.thread_level at "
                 "its default, use a thread-safe MPI, or turn overlap off"

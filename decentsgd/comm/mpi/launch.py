@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from decentsgd.comm.launch import Launch
-from decentsgd.comm.mpi.ending import Ending
+from decentsgd.comm.mpi.ending import ExitHandler
 from decentsgd.comm.mpi.group import MpiGroup
 from decentsgd.comm.mpi.library import load_mpi
 from decentsgd.comm.mpi.waiting import Waiter
@@ -28,7 +28,7 @@ _LAUNCHERS = {
 class MpiLaunch(Launch):
     def __init__(self) -> None:
         self.waiter = Waiter()
-        self._ending: Ending | None = None
+        self._exit_handler: ExitHandler | None = None
 
     @classmethod
     @cache
@@ -50,15 +50,15 @@ class MpiLaunch(Launch):
         return MPI is not None and MPI.Is_initialized() and not MPI.Is_finalized()
 
     def leave_together(self) -> None:
-        if self._ending is not None:
-            self._ending.leave_together()
+        if self._exit_handler is not None:
+            self._exit_handler.leave_together()
 
     def _group_of(self, comm: Any) -> MpiGroup:
         MPI = load_mpi()
         if MPI.COMM_WORLD.size == 1:
             _refuse_wrong_launcher(MPI.get_vendor()[0])
-        if self._ending is None and comm.size > 1:
-            self._ending = Ending(comm, self.waiter)
+        if self._exit_handler is None and comm.size > 1:
+            self._exit_handler = ExitHandler(comm, self.waiter)
         return MpiGroup(comm, self.waiter)
 
 

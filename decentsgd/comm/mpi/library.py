@@ -14,10 +14,6 @@ from decentsgd.errors import InputError
 @cache
 def load_mpi() -> Any:
     """Return `mpi4py.MPI`. The first call starts MPI."""
-    if fault_tolerant():
-        # After a death, the fence in Open MPI's Finalize now and then waits for ever. The ranks need none:
-        # they agree to leave before they get there.
-        os.environ.setdefault("OMPI_MCA_async_mpi_finalize", "1")
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -26,6 +22,10 @@ def load_mpi() -> Any:
             "torchrun and virtual ranks need none"
         ) from error
     _unlink_mpich_memory()
+    if fault_tolerant() and MPI.get_vendor()[0] == "Open MPI":
+        # After a death, the fence in Finalize now and then waits for ever. The ranks need none: they agree to
+        # leave before they get there. Its environment variable would come too late if MPI has started.
+        ctypes.c_bool.in_dll(ctypes.CDLL(MPI.__file__), "ompi_async_mpi_finalize").value = True
     return MPI
 
 
@@ -47,6 +47,11 @@ def cuda_aware() -> bool:
         return os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1"
     query = getattr(ctypes.CDLL(load_mpi().__file__), "MPIX_Query_cuda_support", None)
     return query is not None and query() == 1
+
+
+def allows_threads() -> bool:
+    """Whether several threads may call MPI at once."""
+    return load_mpi().Query_thread() == load_mpi().THREAD_MULTIPLE
 
 
 def fault_tolerant() -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from array import array
 from typing import Any
 
+from decentsgd.comm.mpi import library
 from decentsgd.comm.mpi.library import is_death, load_mpi, ranks_in
 from decentsgd.comm.mpi.waiting import Waiter
 
@@ -16,6 +18,8 @@ class MpiVote:
         MPI = load_mpi()
         self.saw_death = False
         self._read = False
+        self._error: Exception | None = None
+        self._lock = threading.Lock()
         self._owner = owner
         self._timeout = timeout
         self._nobody = array("i", [not flag])
@@ -27,14 +31,14 @@ class MpiVote:
         owner.waiter.open_votes.add(self)
 
     def advance(self) -> bool:
-        """Poll once, and return whether it is decided. A vote advances only while ranks are inside MPI."""
-        try:
-            if self._request and not self._request.Test():
-                return False
-        except Exception as error:
-            if not (self._owner.survive and is_death(error)):
-                raise
-            self.saw_death, self._request = True, None
+        """Poll once, from any thread, and return whether the vote is over."""
+        with self._lock:
+            try:
+                if self._request and not self._request.Test():
+                    return False
+            except Exception as error:
+                self.saw_death, self._request = self._owner.survive and is_death(error), None
+                self._error = None if self.saw_death else error
         self._owner.waiter.open_votes.discard(self)
         return True
 
@@ -42,6 +46,8 @@ class MpiVote:
         """Wait for the answer. Ranks found dead on the way leave `members`, on all ranks alike."""
         if not self._read:
             self._owner.waiter.until(self.advance, timeout or self._timeout, what)
+            if self._error is not None:
+                raise self._error
             self._read = True
             if self.saw_death:
                 self._owner.drop_the_dead()
@@ -59,9 +65,18 @@ class Membership:
         self._latest: MpiVote | None = None
 
     def vote(self, flag: bool, timeout: float) -> MpiVote:
+        """A vote advances only while all ranks call MPI, so a thread polls it, or else it is settled at once.
+
+        Otherwise a rank that waits for its GPU could hold up the vote that its partner is waiting for. Ranks
+        that survive deaths read each vote in the same step, and so need neither.
+        """
         if self.survive and self._latest is not None:  # it may yet replace the communicator
             self._latest.result("to agree on who is alive")
         self._latest = MpiVote(self, flag, timeout)
+        if not self.survive and library.allows_threads():
+            self.waiter.poll_votes()
+        elif not self.survive:
+            self._latest.result("to take the same step")
         return self._latest
 
     def confirm(self, complete: bool, what: str, timeout: float) -> bool:

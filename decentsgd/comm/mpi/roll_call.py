@@ -24,7 +24,7 @@ class RollCall:
         self._job_ranks = ranks_in(load_mpi().COMM_WORLD, comm.Get_group())
         self._waiting: set[int] = set()
         self._sends: list[Any] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may exit while it is held
 
     def listen(self, exiting: bool = False) -> None:
         """Answer the calls that have come in, and note the answers."""

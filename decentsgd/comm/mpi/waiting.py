@@ -14,6 +14,7 @@ from decentsgd.formatting import name_ranks
 
 _SPIN_S = 0.03  # waking from sleep is slow, so a wait begins by polling, while no one else needs the core
 _LONG_S = 0.1  # from here on a wait answers roll calls
+_POLL_S = 0.005  # between two looks at the open votes
 _NOTE_S = 60.0  # a wait for a peer speaks up after this, or after a tenth of a longer timeout
 
 _log = logging.getLogger("decentsgd")
@@ -31,6 +32,14 @@ class Waiter:
         #: Called while a wait is past half its timeout.
         self.on_long_wait: Callable[[], None] = lambda: None
         self._noted = False
+        self._votes_opened = threading.Event()
+        self._poller = threading.Thread(target=self._poll, name="decentsgd votes", daemon=True)
+
+    def poll_votes(self) -> None:
+        """Have a thread advance `open_votes` until none is left."""
+        if self._poller.ident is None:
+            self._poller.start()
+        self._votes_opened.set()
 
     def until(
         self,
@@ -64,6 +73,16 @@ class Waiter:
                 core_is_free = _yield_core()
             else:
                 time.sleep(min(max(waited / 8, 1e-4), 1e-3 if waited < 1 else 3e-3))
+
+    def _poll(self) -> None:
+        while self._votes_opened.wait():
+            self._votes_opened.clear()
+            while self.open_votes:
+                time.sleep(_POLL_S)
+                for vote in self.open_votes.copy():
+                    if load_mpi().Is_finalized():
+                        return
+                    vote.advance()
 
     def _note_once(self, waited: float, timeout: float, what: str, awaited: Collection[int]) -> None:
         """Ranks that took different numbers of steps would otherwise sit in silence until the timeout."""

@@ -14,10 +14,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future
 
-from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
 from decentsgd.comm.group import Group, Transfer
-from decentsgd.comm.mpi.library import load_mpi
 from decentsgd.errors import InputError
 
 NAME = "decentsgd"
@@ -120,32 +118,3 @@ class ChannelProcessGroup(dist.ProcessGroup):
     @property
     def group_desc(self) -> str:
         return self._description
-
-
-def _create(options: Any, comm: Any) -> ChannelProcessGroup:
-    """Serve `init_process_group` and `new_group`; `comm` is what the caller gave as `pg_options`."""
-    subset = options.global_ranks_in_group
-    if comm is None:
-        default = dist.group.WORLD
-        comm = (
-            default.channel.group.handle
-            if isinstance(default, ChannelProcessGroup)
-            else load_mpi().COMM_WORLD
-        )
-        if subset:
-            members = comm.group.Incl(subset)
-            comm = comm.Create_group(members)
-            try:
-                return _create(options, comm)
-            finally:
-                members.Free()
-                comm.Free()
-    if (options.group_rank, options.group_size) != (comm.rank, comm.size):
-        raise InputError(
-            f"torch.distributed was told rank {options.group_rank} of {options.group_size}, but this is rank "
-            f"{comm.rank} of {comm.size} in the communicator; pass rank=comm.rank and world_size=comm.size"
-        )
-    return ChannelProcessGroup(attach(comm), options.timeout.total_seconds())
-
-
-dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])

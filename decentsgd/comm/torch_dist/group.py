@@ -6,7 +6,6 @@ and may end at any time. Sub-groups and duplicates share that connection and dif
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -19,10 +18,9 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_process_group_store
 
 from decentsgd.comm import group as protocol
-from decentsgd.comm.environment import host_identity
 from decentsgd.comm.group import TAGS, TIMEOUT_S, Group, Message, Transfer
 from decentsgd.comm.torch_dist.backend import ChannelProcessGroup
-from decentsgd.comm.torch_dist.process_group import connect_gloo
+from decentsgd.comm.torch_dist.rendezvous import connect_gloo, meet, store_from_environment
 from decentsgd.errors import PeerTimeout
 
 _CONTEXTS = 2**31 // TAGS
@@ -120,12 +118,12 @@ class TorchGroup(Group):
 
 def from_environment() -> TorchGroup:
     """The whole job, found through the variables that torchrun sets. It starts no default group."""
-    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=TIMEOUT_S)))
+    store, rank, size = store_from_environment(TIMEOUT_S)
     return _connect(store, rank, list(range(size)))
 
 
 @cache
-def beside(process_group: dist.ProcessGroup) -> Group:
+def from_process_group(process_group: dist.ProcessGroup) -> Group:
     """The ranks of a user's process group. The first call for it is collective."""
     if isinstance(process_group, ChannelProcessGroup):
         return process_group.channel.group
@@ -135,11 +133,7 @@ def beside(process_group: dist.ProcessGroup) -> Group:
 
 def _connect(store: dist.Store, rank: int, job_ranks: list[int]) -> TorchGroup:
     size = len(job_ranks)
-    # torchrun's store outlives a restart, and a user's may serve several connections.
-    store = dist.PrefixStore(f"decentsgd/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    store = dist.PrefixStore(str((store.add("arrivals", 1) - 1) // size), store)
-    store.set(f"host {rank}", host_identity())
-    hosts = [store.get(f"host {peer}").decode() for peer in range(size)]
+    store, hosts = meet(store, rank, size, TIMEOUT_S)
     gloo = connect_gloo(store, rank, size, TIMEOUT_S, one_host=len(set(hosts)) == 1)
     group = TorchGroup(_Connection(gloo, hosts, job_ranks), list(range(size)))
     group.barrier()  # the rank that serves the store must not leave while another still reads it

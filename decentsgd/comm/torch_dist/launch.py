@@ -34,9 +34,9 @@ class TorchLaunch(Launch):
         dist = sys.modules.get("torch.distributed")
         if dist is None or not isinstance(handle, dist.ProcessGroup):
             return None
-        from decentsgd.comm.torch_dist.group import beside
+        from decentsgd.comm.torch_dist.group import from_process_group
 
-        return beside(handle)
+        return from_process_group(handle)
 
     def everyone(self) -> Group:
         if (default := _default_group()) is not None:

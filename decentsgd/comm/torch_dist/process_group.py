@@ -6,10 +6,6 @@ They are private: none becomes the default group or needs one, so a user's own `
 
 from __future__ import annotations
 
-import fcntl
-import os
-import socket
-import struct
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -20,33 +16,29 @@ from torch.distributed.distributed_c10d import _world
 
 from decentsgd.comm import devices
 from decentsgd.comm.agreement import Agreement
-from decentsgd.comm.attaching import attach
 from decentsgd.comm.environment import host_identity
 from decentsgd.comm.group import Group
 from decentsgd.comm.mpi.group import MpiGroup
 from decentsgd.comm.torch_dist.backend import ChannelProcessGroup
+from decentsgd.comm.torch_dist.rendezvous import STARTING, connect_gloo, open_store
 from decentsgd.errors import InputError
 
 BACKENDS = ("mpi", "gloo", "nccl")
 NCCL_OR_GLOO = "nccl or gloo"  # as a backend: the first of the two that works on these ranks
-_STARTING = "while starting a process group"
-_LOOPBACK = "127.0.0.1"
-_SIOCGIFADDR = 0x8915  # Linux: the IPv4 address of an interface
 _retired: list[dist.ProcessGroup] = []
 
 
 def open_group(
-    comm: Any, backend: str | None, *, timeout: float = 600.0, device: torch.device | str = "cpu"
+    ranks: Group, backend: str | None, *, timeout: float = 600.0, device: torch.device | str = "cpu"
 ) -> dist.ProcessGroup:
-    """Start a group on the ranks of `comm`, numbered as there. All of them call it.
+    """Start a group on these ranks, numbered as they are. All of them call it.
 
     Without a backend the bytes travel as gossip's do.
     `device` is where the group's tensors live. In torch's calls, `src` and `dst` are ranks of the job
-    and `group_src` and `group_dst` are ranks of `comm`. `destroy_process_group()` makes torch forget this
+    and `group_src` and `group_dst` are numbered as `ranks`. `destroy_process_group()` makes torch forget this
     numbering; the group's own methods, and DDP, go on working.
     """
     device = torch.device(device)
-    ranks = attach(comm)
     channel = Agreement(ranks, timeout=timeout)
     try:
         backend = agree_on_backend(channel, backend, device)
@@ -62,7 +54,7 @@ def open_group(
 
 def agree_on_backend(channel: Agreement, backend: str | None, device: torch.device) -> str | None:
     """What `open_group` makes of `backend`. Collective."""
-    heard = channel.gather((backend, devices.nccl_identity(device)), _STARTING)
+    heard = channel.gather((backend, devices.nccl_identity(device)), STARTING)
     backends, gpus = zip(*heard.values(), strict=True)
     return _choose(backends, gpus, channel.group)
 
@@ -76,17 +68,6 @@ def close_group(group: dist.ProcessGroup) -> None:
         # torch 2.6 collects a gloo group with the GIL held, and deadlocks if a worker thread still needs it
         # to free the last tensor. So the group stays, with its sockets, until the process ends.
         _retired.append(group)
-
-
-def connect_gloo(store: dist.Store, rank: int, size: int, timeout: float, one_host: bool) -> Any:
-    """A gloo context. Ranks that all share a host listen on loopback only."""
-    gloo: Any = dist.ProcessGroupGloo
-    if not one_host:
-        return gloo(store, rank, size, timedelta(seconds=timeout))
-    options = gloo._Options()
-    options._timeout = timedelta(seconds=timeout)
-    options._devices = [gloo.create_device(hostname=_LOOPBACK)]
-    return gloo(store, rank, size, options)
 
 
 def _choose(backends: Sequence[str | None], gpus: Sequence[str | None], ranks: Group) -> str | None:
@@ -109,7 +90,7 @@ def _choose(backends: Sequence[str | None], gpus: Sequence[str | None], ranks: G
 
 def connect(channel: Agreement, backend: str, urgent: bool = False) -> dist.ProcessGroup:
     """A gloo or NCCL group. The kernels of an `urgent` one go before the compute's. Collective."""
-    one_host = len(set(channel.gather(host_identity(), _STARTING).values())) == 1
+    one_host = len(set(channel.gather(host_identity(), STARTING).values())) == 1
     rank, size, timeout = channel.rank, channel.size, timedelta(seconds=channel.timeout)
     store = open_store(channel, backend, one_host)
     inner: Any
@@ -127,38 +108,3 @@ def connect(channel: Agreement, backend: str, urgent: bool = False) -> dist.Proc
     # The first rank serves the store, and must not drop it while another is still connecting.
     channel.barrier("while connecting a process group")
     return group
-
-
-def open_store(channel: Agreement, backend: str, one_host: bool) -> dist.Store:
-    """Serve a store on a free port of the first rank, and connect the others to it.
-
-    torch's own rendezvous at that port shares this server.
-    """
-    settings: dict[str, Any] = {"timeout": timedelta(seconds=channel.timeout), "wait_for_workers": False}
-    settings["use_libuv"] = False  # in torch 2.6 the libuv server cannot take over a socket
-    settings["multi_tenant"] = True
-    servers = []
-
-    def serve() -> tuple[str, int]:
-        address = _LOOPBACK if one_host else _interface_address(backend)
-        # Left to itself, TCPStore listens on every interface.
-        listener = socket.create_server((address or "", 0))
-        host, port = address or socket.gethostname(), listener.getsockname()[1]
-        servers.append(
-            dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach(), **settings)
-        )
-        return host, port
-
-    host, port = channel.from_first(serve, _STARTING)
-    return servers[0] if servers else dist.TCPStore(host, port, is_master=False, **settings)
-
-
-def _interface_address(backend: str) -> str | None:
-    """The address of the interface that the user chose for this backend, if any."""
-    name = os.environ.get(f"{backend.upper()}_SOCKET_IFNAME", "").split(",")[0].lstrip("=")
-    try:
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-    except OSError:
-        return None
-    return socket.inet_ntoa(reply[20:24])

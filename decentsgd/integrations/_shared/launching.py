@@ -8,7 +8,7 @@ import torch
 from decentsgd.comm.agreement import Agreement
 from decentsgd.comm.environment import host_identity
 from decentsgd.comm.launch import launched_count
-from decentsgd.comm.torch_dist.process_group import open_store
+from decentsgd.comm.torch_dist.rendezvous import open_store
 from decentsgd.world import init
 
 _stores: list[Any] = []  # a store serves for as long as it is referred to
