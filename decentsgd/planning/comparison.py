@@ -12,7 +12,7 @@ from decentsgd.graph_manager.analysis.measures import facts, measure
 from decentsgd.graph_manager.graphs.loading import undirected
 from decentsgd.graph_manager.progress import working
 from decentsgd.graph_manager.schedules.catalog import CATALOG, build_schedule, default_name, is_directed
-from decentsgd.graph_manager.schedules.matcha import Matcha
+from decentsgd.graph_manager.schedules.matcha import MAX_RANKS, MAX_WORK, Matcha
 
 FORMAT_VERSION = 1
 #: With more edges than this, solving every schedule takes minutes, so only the default one is unasked for.
@@ -35,7 +35,11 @@ def compare(graph: nx.Graph, budget: float, seed: int, names: Sequence[str] = ()
     links = undirected(graph)
     default = default_name([links])
     suitable = [name for name, entry in CATALOG.items() if entry.suits(links) and name not in ON_REQUEST]
-    quick = [name for name in suitable if name != "random-peer" or len(graph) <= MANY_RANKS]
+    most_ranks = {
+        "random-peer": MANY_RANKS,
+        "matcha": min(MAX_RANKS, (MAX_WORK / (links.size() or 1)) ** 0.5),
+    }
+    quick = [name for name in suitable if len(graph) <= most_ranks.get(name, math.inf)]
     chosen = names or (quick if links.number_of_edges() <= MANY_EDGES else [default])
     # A refusal should not come after minutes of other work, so those with the tightest limits go first.
     order = sorted(set(chosen), key=lambda name: (name != "matcha", name != "planned", name))

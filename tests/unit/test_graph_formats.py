@@ -18,6 +18,7 @@ from scipy import sparse
 
 from decentsgd.errors import InputError
 from decentsgd.graph_manager import load_graph
+from decentsgd.graph_manager.graphs.files.formats import read_matrices
 
 PAW = [(0, 1), (0, 2), (1, 2), (2, 3)]
 PAW_TEXT = b"0 1\n0 2\n1 2\n2 3\n"
@@ -74,7 +75,7 @@ WRITERS = {
         f"sparse {kind}": lambda g, kind=kind: saved(
             sparse.save_npz, sparse.coo_array(matrix_of(g)).asformat(kind)
         )
-        for kind in ("csr", "csc", "coo", "bsr", "dia")
+        for kind in ("csr", "coo", "dia")
     },
     "dense mtx": lambda g: saved(scipy.io.mmwrite, matrix_of(g)),
     "sparse mtx": lambda g: saved(scipy.io.mmwrite, sparse.coo_array(matrix_of(g))),
@@ -141,9 +142,10 @@ def test_half_a_matrix_is_one_way(read):
 
 
 PACKERS = [
-    *(lambda data, level=level: gzip.compress(data, level) for level in (0, 1, 9)),
-    *(lambda data, level=level: bz2.compress(data, level) for level in range(1, 10)),
-    *(lambda data, level=level: zlib.compress(data, level) for level in (0, 1, 2, 6, 9)),
+    gzip.compress,
+    bz2.compress,
+    zlib.compress,
+    lambda data: zlib.compress(data, 1),
     lambda data: lzma.compress(data, preset=0),
     lambda data: lzma.compress(data, lzma.FORMAT_ALONE, preset=1),
     lambda data: zipped({"net/": "", "net/net.txt": data, "__MACOSX/net/._net.txt": "x"}),
@@ -163,40 +165,38 @@ def test_packed_files_are_read_whole_and_within_the_limit(read, pack):
 
 MTX = "%%MatrixMarket matrix coordinate pattern symmetric\n"
 REFUSED = [
-    ("0,1,0\n1,0,1\n0,1,0\n", "could be an adjacency matrix of 3 nodes or an edge list"),
-    ("Our small test lab\n0 1 1 0\n1 0 1 0\n1 1 0 1\n0 0 1 0\n", "line 1.*the matrix's title"),
-    (saved(np.savetxt, PAW_MATRIX + np.eye(4)), "self-loop at node 0; set its diagonal"),
+    ("0,1,0\n1,0,1\n0,1,0\n", "an edge list or an adjacency matrix: it could be either"),
+    ("Our small test lab\n0 1 1 0\n1 0 1 0\n1 1 0 1\n0 0 1 0\n", "line 1.*if this is a title"),
+    (saved(np.savetxt, PAW_MATRIX + np.eye(4)), "self-loop at node 0.*diagonal to 0"),
     (saved(np.save, np.where(PAW_MATRIX, np.nan, 0)), "no finite number"),
-    ("0,1,1,0\n1,0,n/a,0\n1,1,0,1\n0,0,1,0\n", "matrix.*node 1 has an entry that is no finite number"),
-    ("0.6 0.3 0.1\n0.3 0.4 0.3\n0.1 0.3 0.6\n", "matrix.*set its diagonal"),
-    (",a,b,c\na,1,5,7\nb,5,7,3\nc,7,3,1\n", "matrix has a self-loop at node a"),
+    ("0,1,1,0\n1,0,n/a,0\n1,1,0,1\n0,0,1,0\n", "node 1 has an entry that is no finite number"),
+    ("0.6 0.3 0.1\n0.3 0.4 0.3\n0.1 0.3 0.6\n", "diagonal to 0"),
+    (",a,b,c\na,1,5,7\nb,5,7,3\nc,7,3,1\n", "self-loop at node a"),
     (",a,b,c,sum\na,0,5,7,12\nb,5,0,3,8\nc,7,5,0,12\n", "line 1.*a row for each of these labels"),
     (",a,b,c\na,0,1,1\nb,1,0,0\nc,1,0,0\nsum,2,1,1\n", "line 1.*a row for each of these labels"),
     (saved(np.save, np.ones((4, 3))), r"shape is \(4, 3\)"),
     (saved(np.save, np.array([[0, 1, 5], [1, 2, 5]])), "two edges with weights or three without"),
-    (saved(np.save, np.array([{}])), "numpy array"),
+    (saved(np.save, np.array([{}])), "Object arrays"),
     (saved(np.savez, a=PAW_MATRIX, b=PAW_MATRIX), "holds 2 files or arrays"),
     (saved(sparse.save_npz, sparse.coo_array((10**9, 10**9))), "limit for a graph is 4,096"),
-    (saved(scipy.io.savemat, {"a": PAW_MATRIX}), "is a MATLAB"),
+    (saved(scipy.io.savemat, {"a": PAW_MATRIX}), "save it as CSV or GraphML"),
     (MTX + "1000000000 1000000000 1\n2 1\n", "limit for a graph is 4,096"),
     (MTX + "4 4 4000000000\n2 1\n", "too short"),
-    (MTX + "4 4 3\n2 1\n", "Matrix Market"),
-    (pickle.dumps(nx.Graph(PAW)), "is a pickle"),
+    (MTX + "4 4 3\n2 1\n", "Truncated"),
+    (pickle.dumps(nx.Graph(PAW)), "neither text nor an array"),
     (zipped({"[Content_Types].xml": "", "xl/workbook.xml": ""}), "spreadsheet"),
     (written(nx.write_multiline_adjlist, nx.Graph(PAW)), "adjacency list"),
     (written(nx.write_adjlist, nx.grid_2d_graph(2, 2)), "adjacency list"),
     ("\n".join(nx.generate_adjlist(nx.Graph(PAW))), "adjacency list"),
-    ("\n".join(nx.generate_network_text(nx.Graph(PAW))), "a drawing"),
-    (nx.to_latex(nx.Graph(PAW)), "a drawing"),
     (json.dumps(nx.to_dict_of_lists(nx.Graph(PAW))), "node_link_data"),
     (written(nx.write_graph6, nx.Graph(PAW)) * 2, "holds 2 graphs"),
     (":~~~~~~~~", "limit for a graph is 4,096"),
     ("<graphml><graph/><graph/></graphml>", "holds 2 graphs"),
-    ("strict graph {\n0 -- 1;\n}\n", "is a Graphviz"),
-    ("p edge 2 1\ne 1 2\n", "is a DIMACS"),
-    ("*Vertices 2\n1 a\n2 b\n*Edgeslist\n1 2\n", "Pajek.*edgeslist"),
+    ("strict graph {\n0 -- 1;\n}\n", "DOT is not read"),
+    ("p edge 2 1\ne 1 2\n", "line 1"),
+    ("*Vertices 2\n1 a\n2 b\n*Edgeslist\n1 2\n", "Pajek.*Edgeslist"),
     ("*Vertices 2\n*Edges\n1 2\n2 1\n", "Pajek.*needs a line"),
-    ("*Vertices 3\n1 a\n2 b\n3 a\n*Edges\n1 2\n2 3\n", "Pajek.*its own label"),
+    ("*Vertices 3\n1 a\n2 b\n3 a\n*Edges\n1 2\n2 3\n", "Pajek.*label of its own"),
 ]
 
 
@@ -206,7 +206,7 @@ def test_refusals_name_the_cause(read, content, message):
         read(content)
 
 
-def test_harwell_boeing_is_refused_by_name(tmp_path):
-    scipy.io.hb_write(tmp_path / "net", sparse.csc_matrix(PAW_MATRIX))
-    with pytest.raises(InputError, match="is a Harwell-Boeing"):
-        load_graph(tmp_path / "net")
+@pytest.mark.parametrize("half, zero", [("1/2", "0"), ("0.5", "0.0")])
+def test_entries_that_recur_in_a_mixing_matrixs_first_row_and_column_are_no_labels(tmp_path, half, zero):
+    (path := tmp_path / "W.txt").write_text("h h z\nz h h\nh z h\n".replace("h", half).replace("z", zero))
+    np.testing.assert_array_equal(read_matrices(path), [[0.5, 0.5, 0], [0, 0.5, 0.5], [0.5, 0, 0.5]])

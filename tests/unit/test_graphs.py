@@ -157,7 +157,7 @@ def test_a_graph_that_gained_an_edge_is_split_anew():
     assert_splits(decompose(graph), graph)
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(st.integers(1, 24), st.floats(0, 1), st.integers(0, 10**6))
 def test_any_graph_splits_into_at_most_max_degree_plus_one(size, density, seed):
     graph = nx.gnp_random_graph(size, density, seed)

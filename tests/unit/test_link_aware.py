@@ -116,7 +116,7 @@ def cities(**last):
         ),
         ({"bandwidth_mbit": 1}, "no latency_ms;"),
         ({"bandwidth_mbit": 1, "latency_ms": -1}, "latency_ms -1;"),
-        ({"bandwidth_mbit": 0, "latency_ms": 1}, "bandwidth_mbit 0;"),
+        ({"bandwidth_mbit": -5, "latency_ms": 1}, "bandwidth_mbit -5;"),
         ({"bandwidth_mbit": float("nan"), "latency_ms": 1}, "bandwidth_mbit nan;"),
         ({"bandwidth_mbit": float("inf"), "latency_ms": 1}, "bandwidth_mbit inf;"),
         ({"bandwidth_mbit": True, "latency_ms": 1}, "bandwidth_mbit True;"),

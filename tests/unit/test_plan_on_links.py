@@ -47,7 +47,7 @@ def test_the_picture_shows_each_links_time_and_use():
 
 
 def test_a_bad_figure_stops_only_those_who_ask_for_it(tmp_path, capsys):
-    assert plan(tmp_path, two_rooms(slow=0), "--schedule fixed") == 0
+    assert plan(tmp_path, two_rooms(slow=-1), "--schedule fixed") == 0
     assert "not used: in " in capsys.readouterr().out
-    assert plan(tmp_path, two_rooms(slow=0), "--schedule link-aware") == 2
-    assert "between a and d$^$ has bandwidth_mbit 0" in capsys.readouterr().err
+    assert plan(tmp_path, two_rooms(slow=-1), "--schedule link-aware") == 2
+    assert "between a and d$^$ has bandwidth_mbit -1" in capsys.readouterr().err

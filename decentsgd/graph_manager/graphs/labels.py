@@ -1,13 +1,33 @@
-"""Which node becomes which rank."""
+"""Names and numbers as people write them, and which node becomes which rank."""
 
 from __future__ import annotations
 
+import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
 NUMBER = re.compile(r"[+-]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?")
+
+
+def as_number(value: Any) -> float:
+    """Also of "0,5", "1/2" and "True". NaN for what is no number."""
+    try:
+        if not isinstance(value, str):
+            return float(value)
+        text = {"false": "0", "true": "1"}.get(value.lower(), value.replace(",", "."))
+        numerator, slash, denominator = text.partition("/")
+        return float(numerator) / float(denominator if slash else 1)
+    except (ArithmeticError, TypeError, ValueError):
+        return math.nan
+
+
+def as_seen(name: str) -> str:
+    """Equal for names that differ only in their Unicode form, in spacing or in invisible characters."""
+    visible = "".join(each for each in name if unicodedata.category(each) != "Cf")
+    return unicodedata.normalize("NFC", " ".join(visible.split()))
 
 
 def in_rank_order(labels: Iterable[Any]) -> list[Any]:

@@ -34,9 +34,9 @@ def check_list(nodes: int, edges: int) -> None:
         )
 
 
-def check_bytes(count: int, name: str) -> None:
+def check_bytes(count: int) -> None:
     if count > MAX_BYTES:
         raise InputError(
-            f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB for a graph file, once unpacked; "
-            "if it is the right file, save it as a plain edge list or pass a networkx graph"
+            f"it is larger than the limit of {MAX_BYTES >> 20} MiB, once unpacked; if it is the right file, "
+            "save it as a plain edge list or pass a networkx graph"
         )

@@ -6,7 +6,6 @@ in them does not stop a schedule that never reads them.
 
 from __future__ import annotations
 
-import math
 import re
 import zlib
 from collections.abc import Hashable, Iterator, Mapping
@@ -16,13 +15,15 @@ from typing import Any, NamedTuple
 import networkx as nx
 
 from decentsgd.errors import InputError
-from decentsgd.graph_manager.graphs.labels import NUMBER
+from decentsgd.graph_manager.graphs.labels import NUMBER, as_number
 from decentsgd.graph_manager.graphs.matchings import SPLIT, Edge
 
 BANDWIDTH, LATENCY = FIGURES = "bandwidth_mbit", "latency_ms"
 #: Each figure's unit and range. A bit a second and a day's delay are beyond any link that could train.
 _SENSIBLE = {BANDWIDTH: ("Mbit/s, above 0", 1e-6, 1e15), LATENCY: ("milliseconds, 0 or more", 0.0, 1e8)}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+#: The names of attributes whose value 0 says that there is no link.
+WEIGHT = re.compile(r"w|weights?|value|strength|capacity|bandwidth(_mbit)?|connected|linked", re.IGNORECASE)
 #: What a loaded graph remembers for messages: a node's own label, and the other attributes of its edges.
 LABEL, OTHERS = "label", "other_edge_attributes"
 
@@ -38,6 +39,20 @@ class Link(NamedTuple):
 
 def has_figures(graph: nx.Graph) -> bool:
     return any(BANDWIDTH in data or LATENCY in data for data in _attributes(graph))
+
+
+def weighs_nothing(data: Mapping[Any, Any]) -> bool:
+    return any(WEIGHT.fullmatch(str(name)) and as_number(value) == 0 for name, value in data.items())
+
+
+def without_zero_weights(graph: nx.Graph) -> nx.Graph:
+    """The graph, or a copy without its edges of weight 0. They are no links, as in an adjacency matrix."""
+    edges = graph.edges(keys=True, data=True) if graph.is_multigraph() else graph.edges(data=True)
+    absent = [edge for *edge, data in edges if weighs_nothing(data)] if any(_attributes(graph)) else []
+    if absent:
+        graph = graph.copy()
+        graph.remove_edges_from(absent)
+    return graph
 
 
 def links_of(graph: nx.Graph, default: Link | None = None) -> dict[Edge, Link]:
@@ -60,7 +75,7 @@ def describe_links(links: Mapping[Edge, Link]) -> str:
     return f"link figures with checksum {zlib.crc32(repr(figures).encode()):08x}"
 
 
-def add_link(graph: nx.Graph, u: Hashable, v: Hashable, data: Mapping[str, Any]) -> None:
+def _add_link(graph: nx.Graph, u: Hashable, v: Hashable, data: Mapping[str, Any]) -> None:
     """Adds an edge with its attributes. One that comes twice, as once each way, keeps the worse figures."""
     known, data = graph.get_edge_data(u, v, {}), dict(data)
     for name, worse in (BANDWIDTH, min), (LATENCY, max):
@@ -78,7 +93,7 @@ def carry_figures(source: nx.Graph, rank: Mapping[Any, int], loaded: nx.Graph) -
     for u, v, data in source.edges(data=True) if common or any(_attributes(source)) else ():
         if data := {**common, **data}:
             others.update(map(str, data))
-            add_link(loaded, rank[u], rank[v], {name: data[name] for name in FIGURES if name in data})
+            _add_link(loaded, rank[u], rank[v], {name: data[name] for name in FIGURES if name in data})
     if others := others - {"", SPLIT, *FIGURES}:
         loaded.graph[OTHERS] = ", ".join(sorted(others))
     for node, label in source.nodes(data=LABEL):
@@ -99,7 +114,7 @@ def _attributes(graph: nx.Graph) -> Iterator[dict[str, Any]]:
 def _figure(name: str, value: Any) -> float | None:
     """None for what makes no sense."""
     if isinstance(value, str) and not _THOUSANDS.fullmatch(text := value.strip()):
-        value = float(text.replace(",", ".")) if NUMBER.fullmatch(text.replace(",", ".")) else math.nan
+        value = as_number(text) if NUMBER.fullmatch(text.replace(",", ".")) else None
     _, least, most = _SENSIBLE[name]
     sound = isinstance(value, Real) and not isinstance(value, bool)
     return float(value) if sound and least <= value <= most else None

@@ -15,11 +15,11 @@ import networkx as nx
 
 from decentsgd.errors import InputError
 from decentsgd.graph_manager.graphs import families
-from decentsgd.graph_manager.graphs.files.directions import with_directions
 from decentsgd.graph_manager.graphs.files.formats import read_graph
-from decentsgd.graph_manager.graphs.labels import NUMBER, in_rank_order
+from decentsgd.graph_manager.graphs.files.tables import LISTED
+from decentsgd.graph_manager.graphs.labels import NUMBER, as_seen, in_rank_order
 from decentsgd.graph_manager.graphs.limits import MAX_EDGES, check_edges, check_list, check_nodes
-from decentsgd.graph_manager.graphs.links import carry_figures
+from decentsgd.graph_manager.graphs.links import carry_figures, without_zero_weights
 from decentsgd.graph_manager.graphs.matchings import SPLIT, check_split, has_own_split, is_complete
 from decentsgd.graph_manager.progress import working
 
@@ -42,6 +42,7 @@ def load_graph(source: Source, size: int | None = None, *, seed: int = 0, direct
     ``source`` is a name in `GRAPHS`, the path of a graph file, or a networkx graph, whose nodes become
     ranks in sorted order. ``size`` may be left out where the source has one. ``seed`` picks a random graph.
     With ``directed``, a source whose edges have a direction gives a strongly connected DiGraph.
+    An edge of weight 0 is left out, and other weights are ignored.
     Edges keep their ``bandwidth_mbit`` and ``latency_ms``, and a node's own name becomes its ``label``.
     """
     return load_graphs([source], size, seed=seed, directed=directed)[0]
@@ -59,9 +60,9 @@ def load_graphs(
     if not sources:
         raise InputError("the list of graphs is empty; a rotation needs one or more graphs of one size")
     with working("loading the graph"):
-        found, nodes, edges = [], 0, 0
+        found, nodes, edges, spellings = [], 0, 0, dict[str, Any]()
         for source in sources:
-            found.append(each := _find(source, size, seed, directed))
+            found.append(each := _find(source, size, seed, directed, spellings))
             _check(*each)
             nodes, edges = nodes + len(each.graph), edges + each.graph.number_of_edges()
             if len(sources) > 1:
@@ -89,7 +90,11 @@ def relabelled(graph: nx.Graph, copies: int, seed: int = 0, *, directed: bool = 
 
 
 def undirected(graph: nx.Graph) -> nx.Graph:
-    return graph.to_undirected() if graph.is_directed() else graph
+    """A loaded graph with every edge both ways, each with the worse figures of its two directions."""
+    if not graph.is_directed():
+        return graph
+    carry_figures(graph, {node: node for node in graph}, both_ways := graph.to_undirected())
+    return both_ways
 
 
 def whole_number(value: Any, what: str, least: int | None = None) -> int:
@@ -128,9 +133,9 @@ def _topologies() -> Path:
     return package / "topologies" if (package / "topologies").is_dir() else package.parent / "topologies"
 
 
-def _find(source: Source, size: int | None, seed: int, directed: bool) -> Found:
+def _find(source: Source, size: int | None, seed: int, directed: bool, spellings: dict[str, Any]) -> Found:
     if isinstance(source, nx.Graph):
-        return Found(source, str(source.name or "the graph"))
+        return Found(without_zero_weights(source), str(source.name or "the graph"))
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a graph is a name, a path or a networkx graph, not {type(source).__name__}")
     name = os.fspath(source)
@@ -142,8 +147,23 @@ def _find(source: Source, size: int | None, seed: int, directed: bool) -> Found:
         return Found(_generate(name, size, seed), name)
     if not os.path.exists(path := os.path.expanduser(name)) or not name:
         raise InputError(f"{name!r} is neither a file nor a built-in graph ({', '.join(GRAPHS)})")
-    graph = read_graph(Path(path))
-    return Found(with_directions(graph) if directed else graph, name)
+    return Found(without_zero_weights(_spelled_alike(read_graph(Path(path)), name, spellings)), name)
+
+
+def _spelled_alike(graph: nx.Graph, name: str, spellings: dict[str, Any]) -> nx.Graph:
+    """Names that look the same are one node. ``spellings`` keeps the first of each, over a list of files."""
+    renamed = {}
+    for node in graph:
+        seen = as_seen(str(node))
+        first = spellings.setdefault(seen.casefold(), node)
+        if as_seen(str(first)) != seen:
+            raise InputError(
+                f"in {name}, the node {node!r} differs from {first!r} only in case; spell them alike if they "
+                "are one node, and otherwise rename one"
+            )
+        if first != node:
+            renamed[node] = first
+    return nx.relabel_nodes(graph, renamed) if renamed else graph
 
 
 def _generate(name: str, size: int | None, seed: int) -> nx.Graph:
@@ -162,7 +182,10 @@ def _generate(name: str, size: int | None, seed: int) -> nx.Graph:
 def _check(graph: nx.Graph, name: str) -> None:
     check_nodes(len(graph), name)
     for node in nx.nodes_with_selfloops(graph):
-        raise InputError(f"{name} has a self-loop at node {node}; remove it, a rank always hears itself")
+        raise InputError(
+            f"{name} has a self-loop at node {node}, but a rank always hears itself; remove that edge, or "
+            "set a matrix's diagonal to 0"
+        )
     if graph.is_directed() or graph.is_multigraph() or not is_complete(graph) or has_own_split(graph):
         arcs = sum(len(neighbours) for _, neighbours in graph.adjacency())
         check_edges(arcs // 2, name)
@@ -196,7 +219,8 @@ def _check_connected(graphs: list[nx.Graph], labels: list[Any]) -> None:
     subject = f"{graphs[0].name} is" if len(graphs) == 1 else f"even together, the {len(graphs)} graphs are"
     raise InputError(
         f"{subject} disconnected: no path leads from node{'s' * (len(smallest) > 1)} "
-        f"{_some(smallest)} to the rest, so the ranks could never agree; add an edge that joins them"
+        f"{_some(smallest)} to the rest, so the ranks could never agree; add an edge that joins them, "
+        "with a weight other than 0"
     )
 
 
@@ -235,7 +259,7 @@ def _renumbered(graph: nx.Graph, name: str, rank: dict[Any, int], directed: bool
         arcs = sorted({(rank[u], rank[v]) for u, v in graph.edges()})
         return unpack_graph({"name": name, "edges": arcs, "directed": True}, len(rank))
     if graph.is_directed() or graph.is_multigraph():
-        if graph.is_directed() and not all(graph.has_edge(v, u) for u, v in graph.edges()):
+        if LISTED not in graph.graph and not all(graph.has_edge(v, u) for u, v in graph.edges()):
             warnings.warn(f"{name} has one-way edges; gossip uses every edge both ways", stacklevel=6)
         graph = nx.Graph(graph.to_undirected(as_view=True))
     if split := has_own_split(graph):

@@ -11,7 +11,7 @@ import numpy as np
 import scipy
 
 from decentsgd.errors import InputError
-from decentsgd.graph_manager.graphs.files.mixing import read_matrices
+from decentsgd.graph_manager.graphs.files.formats import read_matrices
 from decentsgd.graph_manager.graphs.limits import check_edges, check_nodes
 from decentsgd.graph_manager.schedules.rounds import TOLERANCE, Arc
 

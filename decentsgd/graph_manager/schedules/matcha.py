@@ -21,8 +21,8 @@ from decentsgd.graph_manager.schedules.solvers.connectivity import maximise_conn
 from decentsgd.graph_manager.schedules.solvers.laplacians import Laplacians
 
 FORESEEN_DRAWS = 2**17
-#: Of edges x ranks^2, the cost of one of the hundred or so Newton steps that find the probabilities.
-MAX_WORK = 2**40
+#: Of the ranks, and of edges x ranks^2: the costs of each Newton step that finds the probabilities.
+MAX_RANKS, MAX_WORK = 2048, 2**35
 
 
 class Matcha(Solved):
@@ -77,10 +77,11 @@ class Matcha(Solved):
 
 def build_matcha(graph: nx.Graph, budget: float, seed: int) -> Matcha:
     edges, most = graph.number_of_edges(), MAX_WORK // len(graph) ** 2
-    if budget < 1 and edges > most:
+    if budget < 1 and (len(graph) > MAX_RANKS or edges > most):
+        limit = f"{MAX_RANKS:,} ranks" if len(graph) > MAX_RANKS else f"{most:,} edges on so many ranks"
         raise InputError(
-            f"{graph.name} has {edges:,} edges, and the limit for matcha below budget 1 on {len(graph):,} "
-            f"ranks is {most:,}; use a sparser graph or another schedule"
+            f"{graph.name} has {len(graph):,} ranks and {edges:,} edges, and the limit for matcha below "
+            f"budget 1 is {limit}; use the planned schedule"
         )
     matchings = decompose(graph)
     probabilities, lambda2, bound, alpha, rho = np.zeros(0), 0.0, 0.0, 0.0, 0.0

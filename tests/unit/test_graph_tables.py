@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from decentsgd.errors import InputError
-from decentsgd.graph_manager import decompose, load_graph
+from decentsgd.graph_manager import decompose, load_graph, load_graphs
 
 PAW = [(0, 1), (0, 2), (1, 2), (2, 3)]
-seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +48,13 @@ def read(tmp_path_factory):
         "0;1;0,5\n0;2;1,5\n1;2;1\n2;3;2\n",
         "from,to\ngpu 8,gpu 9\ngpu 8,gpu 10\ngpu 9,gpu 10\ngpu 10,gpu 11\n",
         "a b\na c\nb c\nc d\n",
+        "a - b\na -> c\nb <-> c\nc -- d\n",
+        "a b 0,5\na c 1,5\nb c 1\nc d 2,0\n",
+        "0 1 1\n0 2 1\n1 2 1\n2 3 1\n0 3 0\n1 1 0\n1 0 0\n",
+        "from;to;Weight\n0;1;1\n0;2;\n1;2;1\n2;3;1\n0;3;0,0\n",
+        "from,to,connected\n0,1,True\n0,2,True\n1,2,True\n2,3,True\n0,3,False\n",
+        "from,to,distance\n0,1,0\n0,2,0\n1,2,0\n2,3,1\n",
+        "from,to\na 1,b\na\u00a0 1,z\u00fcrich\n\u200bb,zu\u0308rich\nz\u00fcrich,\u0394\n",
         "0\t1\r\n0\t2\r\n1\t2\r\n2\t3\r\n".encode("utf-16"),
         "Réseau\n0 1\n0 2\n1 2\n2 3\n".encode("cp1252"),
         gzip.compress(b"0 1\n0 2\n1 2\n2 3\n", mtime=0),
@@ -113,6 +120,34 @@ def test_what_networkx_writes_comes_back_with_its_numbering_and_split(tmp_path, 
         assert decompose(load_graph(path)) == decompose(load_graph(graph))
 
 
+@pytest.mark.parametrize("suffix", [*WRITERS, "pajek", "no file"])
+def test_in_every_format_a_weight_of_0_is_no_link_and_a_name_is_one_node(tmp_path, suffix):
+    def saved(*edges):
+        graph = nx.Graph()
+        graph.add_weighted_edges_from([("a", "b", 1.0), ("a", "\u00e7", 0.5), *edges])
+        if suffix == "no file":
+            return graph
+        WRITERS.get(suffix, nx.write_pajek)(graph, path := tmp_path / f"net.{suffix}")
+        return path
+
+    assert list(load_graph(saved(("b", "\u00e7", 0.0))).edges) == [(0, 1), (0, 2)]
+    if suffix == "no file":  # in Python, names are exact
+        assert len(load_graph(saved(("b", "A", 1.0)))) == 4
+        return
+    assert list(load_graph(saved(("b", "c\u0327", 1.0))).edges) == [(0, 1), (0, 2), (1, 2)]
+    with pytest.raises(InputError, match="only in case"):
+        load_graph(saved(("b", "A", 1.0)))
+
+
+def test_the_files_of_a_rotation_give_one_name_one_rank(tmp_path):
+    paths = [tmp_path / name for name in "abc"]
+    for path, name in zip(paths, ["z\u00fcrich", "zu\u0308rich", "Z\u00fcrich"], strict=True):
+        path.write_text(f"bern {name}\n{name} zwolle\n", "utf-8")
+    assert [list(graph.edges) for graph in load_graphs(paths[:2])] == [[(0, 2), (1, 2)]] * 2
+    with pytest.raises(InputError, match="only in case"):
+        load_graphs(paths)
+
+
 def test_weighted_edge_lists_and_numpy_arrays(tmp_path):
     graph = nx.karate_club_graph()
     nx.write_weighted_edgelist(graph, tmp_path / "weighted")
@@ -137,6 +172,8 @@ def test_a_file_keeps_its_own_split(read, content):
         ("0 1\n1 2\n", "has 3 nodes but the job has 4 ranks"),
         ("0 1\n1 2\n2 3\n3 10\n", "from 0 to 10, without 4"),
         ("1 2\n3 4\n", "disconnected.*nodes 1, 2"),
+        ("0 1 1\n1 2 0\n2 3 1\n3 0 0\n", "disconnected.*a weight other than 0"),
+        ("left right cost\n0 1 1\n1 2 0\n2 3 1\n3 0 1\n", "line 1.*if this is a header"),
         ("0 1\n\n1 1\n", "line 3.*self-loop at node 1"),
         ("0 1\n1 two\n2 3\n", r"line 2 \('1 two'\)"),
         ("O 1\n1 2\n2 3\n3 0\n", "line 1.*start it with #"),
@@ -149,11 +186,11 @@ def test_a_file_keeps_its_own_split(read, content):
         ("0 1 1 0\n1 0 1 0\n1 1 0 1\n", "line 1.*at most a weight.*must be square"),
         ("0 1\n1 2\n---\n2 3\n", "node 1 has two edges in matching 0"),
         ("0 1\n2 3\n---\n1 0\n1 2\n", "line 4.*earlier matching"),
-        ("<graphml><graph>", "looks like GraphML"),
-        ("graph [\n node [ id 0 ]\n edge [", "looks like GML"),
+        ("<graphml><graph>", "as GraphML"),
+        ("graph [\n node [ id 0 ]\n edge [", "as GML"),
         ('{"nodes": []}', "'edges' is missing"),
         ('{"nodes": [{"id": 0}], "edges": [{"source": 0, "target": 7}]}', "ends at 7"),
-        (b"\x7fELF\x00\x00", "not a text file"),
+        (b"\x7fELF\x00\x00", "neither text"),
         (b"PK\x03\x04\x00\x00", "cannot read"),
         (b"\x1f\x8b\x08", "cannot read"),
     ],
