@@ -13,6 +13,7 @@ import hashlib
 import json
 import os
 import uuid
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -124,12 +125,13 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def verify(path: Path, expected: str | None) -> None:
+def is_intact(path: Path) -> bool:
+    """Whether a file that torch.save wrote is there, and agrees with the checksums inside it."""
     try:
-        if checksum(path) != expected:
-            raise Damaged(f"{path} is damaged")
-    except OSError as error:
-        raise Damaged(f"{path} cannot be read: {error.strerror}") from error
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # a damaged header raises many kinds
+        return False
 
 
 def write_sealed(path: Path, kind: Format, content: Mapping[str, Any], *, alone: bool = True) -> None:

@@ -76,6 +76,11 @@ def signalling(batch, enabled=True, number=signal.SIGUSR1):
     return watching(watcher)
 
 
+def hold_still(monkeypatch):
+    """From now on the learning rate is 0, so that a resumed run's model shows where it started."""
+    monkeypatch.setattr("decentsgd.training.job.steps.learning_rate", lambda *_: 0.0)
+
+
 def plain():
     return nn.Sequential(Probe(), nn.Linear(FEATURES, 7), nn.Tanh(), nn.Linear(7, CLASSES))
 
@@ -153,6 +158,11 @@ def checkpoints(out):
 
 def manifest(folder):
     return json.loads((folder / "checkpoint.json").read_text())
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
 
 
 def on_first(comm, action):

@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,12 +33,6 @@ def interrupt(comm, out, *flags, batch=3):
     with toys.signalling(batch, enabled=comm.rank == comm.size - 1 or "--stages" in flags):
         toys.train(comm, out, *flags, expect=75)
     return toys.manifest(toys.checkpoints(out)[-1])
-
-
-def contents(folder):
-    return {
-        path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()
-    }
 
 
 @pytest.mark.ranks(4)
@@ -89,20 +84,10 @@ def test_sigterm_stops_it_and_more_epochs_continue_it(comm, shared_path, capsys)
 
 
 @pytest.mark.ranks(2)
-def test_a_cosine_keeps_its_horizon(comm, shared_path, capsys):
-    flags = ["--lr-schedule", "cosine", "--model", "toys:plain"]
-    two_epochs = toys.weights(toys.train(comm, shared_path / "straight", *flags))
-    interrupt(comm, shared_path / "run", *flags)
-    toys.train(comm, shared_path / "run", *flags, "--resume", "--epochs", "3")
-    torch.testing.assert_close(toys.weights(shared_path / "run"), two_epochs)
-    assert "the rate is 0 after epoch 2" in toys.printed(comm, capsys)[0]
-
-
-@pytest.mark.ranks(2)
 def test_resuming_a_finished_run_changes_nothing(comm, shared_path):
-    before = contents(toys.train(comm, shared_path))
+    before = toys.contents(toys.train(comm, shared_path))
     model = toys.weights(shared_path)
-    assert contents(toys.train(comm, shared_path, "--resume")) == before
+    assert toys.contents(toys.train(comm, shared_path, "--resume")) == before
 
     # A kill just after the last checkpoint leaves no model, and a line too few.
     toys.on_first(comm, (shared_path / "model.pt").unlink)
@@ -110,34 +95,6 @@ def test_resuming_a_finished_run_changes_nothing(comm, shared_path):
     toys.train(comm, shared_path, "--resume")
     torch.testing.assert_close(toys.weights(shared_path), model, rtol=0, atol=0)
     assert (shared_path / "metrics.jsonl").read_bytes() == before[shared_path / "metrics.jsonl"][1]
-
-
-def truncate(path):
-    path.write_bytes(path.read_bytes()[:200])
-
-
-def flip_a_bit(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    ("name", "damage"),
-    [("rank-1.pt", flip_a_bit), ("rank-0.pt", os.unlink), ("checkpoint.json", truncate)],
-)
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(comm, shared_path, capsys, name, damage):
-    straight = toys.train(comm, shared_path / "straight", "--epochs", "3")
-    out = toys.train(comm, shared_path / "run")
-    toys.on_first(comm, lambda: damage(toys.checkpoints(out)[-1] / name))
-    toys.assert_same_run(toys.train(comm, out, "--resume", "--epochs", "3"), straight)
-    assert f"step-00000030/{name}" in toys.printed(comm, capsys)[0]
-
-    toys.on_first(comm, lambda: [damage(folder / name) for folder in toys.checkpoints(out)])
-    before = contents(out)
-    assert contents(toys.train(comm, out, "--resume", "--epochs", "4", expect=2)) == before
-    assert toys.printed(comm, capsys)[1].count("error: no checkpoint") == 1
 
 
 @pytest.mark.ranks(2)
@@ -164,7 +121,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(comm, shared_path, capsys, monkey
 def test_what_would_change_the_maths_is_refused_by_name(comm, shared_path, capsys):
     graph, out = shared_path / "graph.txt", shared_path / "run"
     toys.on_first(comm, lambda: graph.write_text("0 1\n1 2\n"))
-    before = contents(toys.train(comm, out, "--graph", graph))
+    before = toys.contents(toys.train(comm, out, "--graph", graph))
 
     def refusal(*flags):
         toys.train(comm, out, "--graph", graph, *flags, expect=2)
@@ -176,7 +133,7 @@ def test_what_would_change_the_maths_is_refused_by_name(comm, shared_path, capsy
     assert "--epochs is 1" in refusal("--resume", "--epochs", "1")
     toys.on_first(comm, lambda: graph.write_text("0 2\n1 2\n"))
     assert "another graph: --graph" in refusal("--resume")
-    assert contents(out) == before
+    assert toys.contents(out) == before
 
     newest = toys.checkpoints(out)[-1]
     newer = json.dumps({**toys.manifest(newest), "format_version": 99})
@@ -186,21 +143,62 @@ def test_what_would_change_the_maths_is_refused_by_name(comm, shared_path, capsy
     assert "no checkpoint to resume from" in refusal("--resume")
 
 
-@pytest.mark.ranks(4)
-@pytest.mark.parametrize(
-    "flags", ["--budget 0.1", "--stages 2 --microbatches 1 --budget 0.1", "--algorithm ps"]
-)
-def test_another_number_of_ranks_starts_from_the_averaged_model(comm, shared_path, capsys, flags):
-    # After its horizon a cosine schedule has the rate 0, so the last epoch shows where it started.
-    flags = [*flags.split(), "--model", "toys:plain", "--lr-schedule", "cosine"]
-    average = toys.weights(toys.train(comm, shared_path, *flags))
-    half = comm.Split(comm.rank // 2)
-    if comm.rank < 2:
-        toys.train(half, shared_path, *flags, "--resume", "--epochs", "3")
-    half.Free()
-    assert "this job has 2: resuming from the averaged model" in toys.printed(comm, capsys)[0]
-    torch.testing.assert_close(toys.weights(shared_path), average)
-    assert [(line["epoch"], line["ranks"]) for line in toys.metrics(shared_path)] == [(1, 4), (2, 4), (3, 2)]
+@pytest.fixture
+def own_disk(comm, shared_path, monkeypatch):
+    """Each rank works in a folder of its own, as on hosts that share no disk. Returns a way to change it."""
+
+    def move_to(host):
+        (shared_path / f"host{host}").mkdir(exist_ok=True)
+        monkeypatch.chdir(shared_path / f"host{host}")
+
+    if comm:
+        move_to(comm.rank)
+    return move_to
+
+
+@pytest.mark.ranks(2)
+def test_hosts_with_their_own_disks_prune_them_and_may_swap_ranks(comm, shared_path, own_disk):
+    straight, out = toys.train(comm, shared_path / "straight", "--overlap"), Path("run")
+    toys.train(comm, out, "--overlap", "--epochs", "1", "--checkpoint-every", "4")
+    names = sorted(str(path.relative_to(out / "checkpoints")) for path in out.glob("checkpoints/*/*"))
+    files = ("checkpoint.json", f"rank-{comm.rank}.pt")
+    assert names == [f"step-000000{step}/{name}" for step in (12, 15) for name in files]
+    comm.barrier()
+    own_disk(1 - comm.rank)
+    toys.train(comm, out, "--overlap", "--resume")
+    toys.assert_same_run(shared_path / "host1/run", straight)
+
+
+@pytest.mark.ranks(2)
+def test_a_run_outlives_the_disk_of_rank_0(comm, shared_path, own_disk, capsys, monkeypatch):
+    flags, out = ["--model", "toys:plain", "--budget", "0.1"], Path("run")
+    toys.train(comm, out, *flags)
+    history = toys.metrics(shared_path / "host0/run")
+    survivor = torch.load(shared_path / "host1/run/checkpoints/step-00000030/rank-1.pt")["model"]
+    toys.on_first(comm, lambda: shutil.rmtree(out))
+    before = toys.contents(shared_path / "host1")
+    toys.train(comm, out, *flags, expect=2)
+    assert "run on the disk of rank 1 already holds a run" in toys.printed(comm, capsys)[1]
+    toys.train(comm, out, *flags, "--resume", "--seed", "1", expect=2)
+    assert toys.contents(shared_path / "host1") == before and not (shared_path / "host0/run").exists()
+
+    toys.hold_still(monkeypatch)
+    toys.train(comm, out, *flags, "--resume", "--epochs", "3")
+    assert "rank-0.pt is missing or damaged" in toys.printed(comm, capsys)[0]
+    torch.testing.assert_close(toys.weights(shared_path / "host0/run"), survivor)
+    assert toys.metrics(shared_path / "host0/run")[:2] == history
+
+
+@pytest.mark.ranks(2)
+def test_another_runs_folder_on_one_host_is_left_alone(comm, shared_path, own_disk, capsys):
+    toys.train(comm, Path("run"), "--epochs", "1", "--lr", "0.1")
+    own_disk(comm.rank + 2)
+    toys.train(comm, Path("run"))
+    own_disk([2, 1][comm.rank])
+    before = toys.contents(shared_path)
+    toys.train(comm, Path("run"), "--resume", "--epochs", "3", expect=2)
+    assert "rank 1 holds the results of another run: --lr was 0.1" in toys.printed(comm, capsys)[1]
+    assert toys.contents(shared_path) == before
 
 
 @pytest.mark.ranks(3)

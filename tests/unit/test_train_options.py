@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from decentsgd import InputError, algorithms
-from decentsgd.training.job.summaries import advice
+from decentsgd.training.job.summaries import advice, straggler
 from decentsgd.training.options.command_line import help_text, parse
 from decentsgd.training.options.declared import FLAGS, Options, flag
 
@@ -95,6 +95,12 @@ def test_advice_offers_only_what_is_supported_and_not_in_use():
     assert "--overlap" not in advice(Options(schedule="fixed"), everything)
     assert "--budget 0.25" in advice(Options(budget=0.5), everything)
     assert "--algorithm mix" in advice(Options(algorithm="ddp"), ())
+
+
+def test_waiting_is_laid_to_a_slow_rank_only_if_that_one_does_not_wait():
+    said = straggler({0: 0.7, 1: 0.05, 2: 0.6}, Options(traffic=0.01))
+    assert said.startswith("Rank 1 ") and "--traffic" not in said
+    assert straggler({0: 0.7, 1: 0.5, 2: 0.6}, Options(traffic=0.01)) == ""
 
 
 @pytest.mark.parametrize("name", algorithms.RULES)

@@ -34,7 +34,10 @@ def test_a_run_ends_as_in_the_release(tmp_path, capsys, name):
     assert release_2.train(f"{release_2.RUNS[name]} {release_2.LENGTH}", out) == 0
     assert "resuming after step 13" in capsys.readouterr().out
     torch.testing.assert_close(toys.weights(out), toys.weights(finished), **close(name))
-    assert toys.untimed(out) == [about(line, name) for line in toys.untimed(finished)]
+    lines, expected = toys.untimed(out), toys.untimed(finished)
+    if "--log-every" in release_2.RUNS[name]:  # the release did not count what logging sends
+        assert lines[-1].pop("bytes_sent") > expected[-1].pop("bytes_sent")
+    assert lines == [about(line, name) for line in expected]
     ours, theirs = (json.loads((folder / "config.json").read_text()) for folder in (out, finished))
     assert ours["changes"] == theirs["changes"]
 

@@ -90,16 +90,16 @@ def test_a_change_that_is_not_meant_or_cannot_be_made_is_refused(tmp_path, capsy
     assert message in capsys.readouterr().err and changes(tmp_path) == []
 
 
-def test_survivors_are_averaged_without_the_dead(tmp_path):
+def test_survivors_are_averaged_without_the_dead(tmp_path, monkeypatch):
     shutil.copytree(release_1.FOLDER / "plain/stopped", out := tmp_path / "run")
     manifest = toys.manifest(old := toys.checkpoints(out)[-1])
     del manifest["files"]["rank-2.pt"]
-    manifest["tuning"]["horizon"] = 0.6  # so that the rate is 0 from here on
+    toys.hold_still(monkeypatch)
     (old / "checkpoint.json").write_text(json.dumps(manifest))
     assert release_1.train("plain", out, "--resume", "--virtual", 4) == 0
     models = [torch.load(old / name)["model"] for name in manifest["files"]]
     torch.testing.assert_close(toys.weights(out), {key: sum(m[key] for m in models) / 3 for key in models[0]})
-    assert changes(out)[0]["before"] == {"ranks": 3}
+    assert changes(out)[0]["before"]["ranks"] == 3
 
 
 def test_a_run_outlives_the_settings_that_traffic_chose(tmp_path, capsys, monkeypatch):
@@ -118,9 +118,10 @@ def test_a_run_outlives_the_settings_that_traffic_chose(tmp_path, capsys, monkey
         "--sites 2 --budget 0.1",
     ],
 )
-def test_other_ranks_start_from_the_model_that_the_run_would_have_exported(tmp_path, flags):
-    flags += " --lr-schedule cosine --lr 0.3"  # past its horizon the rate is 0, so the model stays
+def test_other_ranks_start_from_the_model_that_the_run_would_have_exported(tmp_path, monkeypatch, flags):
+    flags += " --lr 0.3"
     mean = toys.weights(train(tmp_path, f"{flags} --virtual 6 --steps 3"))
+    toys.hold_still(monkeypatch)
     torch.testing.assert_close(toys.weights(train(tmp_path, f"{flags} --virtual 4 --steps 4")), mean)
 
 
@@ -131,9 +132,11 @@ def test_sites_by_host_go_on_where_the_ranks_lie_on_other_hosts(tmp_path, capsys
 
         monkeypatch.setattr(LocalGroup, "host_ranks", host_ranks)
         flags = "--dataset toys:blobs --model toys:plain --batch-size 4 --device cpu --resume --sites host"
-        flags += f" --budget 0.1 --lr-schedule cosine --steps {steps}"
+        flags += f" --budget 0.1 --steps {steps}"
         assert simulate(lambda _: run([*flags.split(), "--out", tmp_path]), 4) == [0] * 4
         return toys.weights(tmp_path)
 
-    torch.testing.assert_close(on("aabb", 3), on("abcc", 4))  # past its horizon the rate is 0
+    mean = on("aabb", 3)
+    toys.hold_still(monkeypatch)
+    torch.testing.assert_close(on("abcc", 4), mean)
     assert "exact mean of 2 sites, now on 4 ranks in 3 sites" in capsys.readouterr().out

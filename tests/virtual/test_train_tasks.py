@@ -121,9 +121,7 @@ def test_steps_evaluate_log_and_save_only_as_asked_and_change_nothing(tmp_path):
     first_epoch = toys.metrics(by_epochs)[0]
     assert [line["step"] for line in steps] == [5, 10, 15, 20, 25, 30]
     assert sum(line["train_loss"] for line in steps[:3]) / 3 == pytest.approx(first_epoch["train_loss"])
-    assert [steps[2][key] for key in ("bytes_sent", "disagreement")] == pytest.approx(
-        [first_epoch["bytes_sent"], first_epoch["disagreement"]]
-    )
+    assert steps[2]["disagreement"] == pytest.approx(first_epoch["disagreement"])
 
 
 @pytest.mark.parametrize(

@@ -46,13 +46,12 @@ class ModelledClock:
         self._byte_s = 8e-6 / options.link_mbit if options.link_mbit else 0.0
         if options.algorithm == "ps":  # the server's link first takes in as much as it then sends
             self._byte_s *= 2
-        self._counted = combiner.bytes_sent
 
-    def count_step(self, t: int, tally: Tally) -> None:
+    def count_step(self, t: int, bytes_before: int, tally: Tally) -> None:
         """Add step t, which has just been taken. Collective."""
         options, combiner = self._options, self._combiner
         departures = combiner.departures(t) if isinstance(combiner, QuietGossip) else None
-        sent, self._counted = combiner.bytes_sent - self._counted, combiner.bytes_sent
+        sent = combiner.bytes_sent - bytes_before
         if departures is None or (options.average_every and (t + 1) % options.average_every == 0):
             mine, delay, overlaps = [self._collective_s(sent)], None, False
         else:

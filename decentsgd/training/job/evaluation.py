@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from decentsgd.comm.agreement import Agreement
 from decentsgd.data.samples import Samples
+from decentsgd.engine.layout import trainable
 from decentsgd.errors import Failure
 from decentsgd.training.job.learners import Learner
 from decentsgd.training.job.progress import added
@@ -21,6 +24,7 @@ T = TypeVar("T")
 
 # Without gradients a batch this many times the training batch needs no more memory than that does.
 BATCH_FACTOR = 4
+_BLOCK = 2**21  # values; it bounds the memory that a distance takes
 
 
 def own_sums(
@@ -60,6 +64,32 @@ def shared_sums(learner: Learner, test: Samples, options: Options, channel: Agre
         heard, sums = condensed(channel, mine, lambda s: (len(s), added(s.values())), "in the evaluation")
         if heard == len(shares):
             return sums
+
+
+def parameters_of(learner: Learner) -> list[Tensor]:
+    return [parameter.detach() for _, parameter in trainable(learner.module)]
+
+
+def copy_of_mean(learner: Learner, stages: int, channel: Agreement) -> list[Tensor]:
+    """The parameters, while all replicas hold the mean. Virtual ranks share one copy. Collective."""
+
+    def copies(ranks: list[list[Tensor]]) -> list[list[Tensor]]:
+        return [[tensor.to("cpu", copy=True) for tensor in stage] for stage in ranks[:stages]]
+
+    if channel.group.in_one_process:
+        return channel.group.combine(parameters_of(learner), copies, "in the evaluation")[
+            channel.rank % stages
+        ]
+    return copies([parameters_of(learner)])[0]
+
+
+def squared_distance(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> float:
+    total = 0.0
+    for one, other in zip(ours, theirs, strict=True):
+        for x, y in zip(one.reshape(-1).split(_BLOCK), other.reshape(-1).split(_BLOCK), strict=True):
+            difference = x.to("cpu", torch.promote_types(x.dtype, torch.float32)) - y
+            total += difference.abs().double().square_().sum().item()
+    return total
 
 
 def condensed(channel: Agreement, value: Any, function: Callable[[dict[int, Any]], T], what: str) -> T:

@@ -19,7 +19,7 @@ _TIMES = ("compute_s", "comm_s", "elapsed_s")
 
 @dataclass
 class Tally:
-    """One rank's sums since the last evaluation."""
+    """One rank's sums since the last evaluation. Its bytes are those that `Progress` has not yet taken."""
 
     examples: int = 0
     loss: float = 0.0
@@ -32,6 +32,12 @@ class Tally:
     #: For the modelled time: the step that began each exchange under way, and the seconds it has left.
     in_flight: list[tuple[int, float]] = field(default_factory=list)
 
+    def take_costs(self, other: Tally) -> None:
+        """Stand in for a rank that is gone, so that the run's time and bytes do not fall."""
+        self.bytes_sent += other.bytes_sent
+        self.compute_s, self.comm_s, self.elapsed_s = other.compute_s, other.comm_s, other.elapsed_s
+        self.modelled_s = other.modelled_s
+
 
 @dataclass(frozen=True)
 class Report:
@@ -42,6 +48,8 @@ class Report:
     own_sums: Mapping[str, float]
     disagreement: float
     unlogged: tuple[int, float]
+    #: The share of a node of the graph that its replica stands for.
+    weight: float
 
 
 @dataclass
@@ -61,6 +69,8 @@ class Progress:
     unlogged: tuple[int, float] = (0, 0.0)
     #: As in `Manifest`.
     changes: list[dict[str, Any]] = field(default_factory=list)
+    #: All ranks' bytes up to their last meeting, those of ranks that have since gone included.
+    bytes_sent: int = 0
 
     def count_step(self, epoch_steps: int) -> None:
         self.step += 1
@@ -86,12 +96,13 @@ class Progress:
             "compute_s": fmean(tally.compute_s for tally in tallies),
             "comm_s": fmean(tally.comm_s for tally in tallies),
             "elapsed_s": max(tally.elapsed_s for tally in tallies),
-            "bytes_sent": sum(tally.bytes_sent for tally in tallies),
         }
         if tallies[0].modelled_s is not None:
             since["modelled_s"] = tallies[0].modelled_s
-        disagreement = sum(report.disagreement for report in reports.values()) / _replicas(reports.values())
-        return {"disagreement": disagreement} | {name: before.get(name, 0) + since[name] for name in since}
+        nodes = sum({report.replica: report.weight for report in reports.values()}.values())
+        disagreement = sum(report.weight * report.disagreement for report in reports.values()) / nodes
+        times = {name: before.get(name, 0) + since[name] for name in since}
+        return {"disagreement": disagreement} | times | {"bytes_sent": self.bytes_sent}
 
     def step_line(self, reports: Mapping[int, Report]) -> dict[str, float]:
         """A line of steps.jsonl."""

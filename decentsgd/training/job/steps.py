@@ -6,34 +6,30 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from decentsgd.comm import devices
 from decentsgd.errors import Disconnected, NonFinite
 from decentsgd.training import signals
 from decentsgd.training.job.batches import Deal, seed_generators
-from decentsgd.training.job.health import Health
 from decentsgd.training.job.learners import Batch
 from decentsgd.training.job.ledger import Ledger
 from decentsgd.training.job.optimizing import learning_rate
 from decentsgd.training.job.pace import Pace
+from decentsgd.training.job.parts import Job
 from decentsgd.training.job.stopping import StopVote
-
-if TYPE_CHECKING:
-    from decentsgd.training.job.run import Run
 
 
 class Steps:
     """All ranks make it once the run's progress is restored, and before any takes a step."""
 
-    def __init__(self, run: Run, health: Health) -> None:
-        self._run, self._progress, self._health = run, run.progress, health
-        self.ledger = Ledger(run.progress, health, run.learner.device)
+    def __init__(self, job: Job) -> None:
+        self._job, self._progress, self._health = job, job.progress, job.health
+        self.ledger = Ledger(job.progress, job.health, job.learner.device)
         #: Why the survivors can no longer gossip, once that is so.
         self.disconnected: str | None = None
         self._sees_trouble = False
-        gossip = run.method.asynchronous
-        self._pace = Pace(gossip, run.progress, run.dealer.steps) if gossip else None
+        gossip = job.method.asynchronous
+        self._pace = Pace(gossip, job.progress, job.dealer.steps) if gossip else None
 
     def take(self, vote: StopVote) -> Iterator[bool]:
         """Yields wherever all ranks stand at the same step; True means that they must review the run."""
@@ -41,16 +37,17 @@ class Steps:
 
     def _of_the_epoch(self, vote: StopVote) -> Iterator[bool]:
         """Take the epoch's remaining steps. After each, yield whether the ranks have voted to stop."""
-        run, progress = self._run, self._progress
-        left = run.last_step - progress.step
+        job, progress = self._job, self._progress
+        left = job.last_step - progress.step
         for deal, batches in self._batches(progress.epoch, progress.step_in_epoch, left):
+            sent = job.method.combiner.bytes_sent
             with self._timed("compute_s"):
                 self._step(deal, list(batches))
             with self._timed("comm_s"):
                 stop_asked = vote.after_step(progress.step, self._wants_to_stop())
-                if run.options.models_time:  # on the clock, since the other ranks take their turns in it
-                    run.clock.count_step(progress.step - 1, progress.tally)
-            run.console.advance(progress, run.last_step, run.method.take_notes())
+                if job.options.models_time:  # on the clock, since the other ranks take their turns in it
+                    job.clock.count_step(progress.step - 1, sent, progress.tally)
+            job.console.advance(progress, job.last_step, job.method.take_notes())
             yield stop_asked
 
     def _at_own_pace(self, pace: Pace) -> Iterator[bool]:
@@ -59,31 +56,31 @@ class Steps:
         No vote is needed: a rank that wants to stop goes to meet the others, who come after their next step.
         Each takes at least one step between two meetings, so that it has something to report.
         """
-        run, gossip, progress, count = self._run, pace.gossip, self._progress, self._run.dealer.steps
-        meeting = pace.next_meeting(run.options, run.last_step)
+        job, gossip, progress, count = self._job, pace.gossip, self._progress, self._job.dealer.steps
+        meeting = pace.next_meeting(job.options, job.last_step)
         while True:
             for deal, batches in self._batches(*divmod(gossip.steps, count), count):
                 with self._timed("compute_s"):
                     self._step(deal, list(batches))
                 pace.follow(meeting)
-                run.console.advance(progress, run.last_step, ())
+                job.console.advance(progress, job.last_step, ())
                 if progress.step == meeting or gossip.awaited or self._wants_to_stop():
                     with self._timed("comm_s"), self._noting_trouble():
                         gossip.finish()
                     pace.follow(meeting)
                     yield True
-                    meeting = pace.next_meeting(run.options, run.last_step)
+                    meeting = pace.next_meeting(job.options, job.last_step)
 
     def _batches(self, epoch: int, start: int, most: int) -> Iterator[tuple[Deal, Iterator[Batch]]]:
         """Some of an epoch's steps, each with its batches, which are loaded as they are asked for."""
-        run = self._run
-        deals = run.dealer.epoch(epoch, run.learner.replica)[start : start + most]
-        examples = run.work.train.batches(
+        job = self._job
+        deals = job.dealer.epoch(epoch, job.learner.replica)[start : start + most]
+        examples = job.work.train.batches(
             [batch for deal in deals for batch in deal.batches],
             seeds=[seed for deal in deals for seed in deal.augmentation_seeds],
-            workers=run.options.workers,
+            workers=job.options.workers,
         )
-        examples = run.learner.feed(examples)
+        examples = job.learner.feed(examples)
         return ((deal, itertools.islice(examples, len(deal.batches))) for deal in deals)
 
     @contextlib.contextmanager
@@ -106,24 +103,23 @@ class Steps:
             self.disconnected = str(error)
         except NonFinite as error:
             self._sees_trouble = True
-            if self._run.channel.job_ranks[self._run.channel.rank] in error.ranks:
+            if self._job.channel.job_ranks[self._job.channel.rank] in error.ranks:
                 self._health.parameters_failed(
                     (self._progress.step if error.step is None else error.step) + 1
                 )
 
     def _step(self, deal: Deal, batches: list[Batch]) -> None:
-        run, progress = self._run, self._progress
-        options, method, count = run.options, run.method, run.dealer.steps
-        sizes, fixed = [len(batch) for batch in deal.batches], run.constants
-        epochs_done = progress.step / fixed.epoch_steps if fixed.epoch_steps else progress.position(count)
-        seed_generators(deal.seed + run.channel.rank, run.learner.device)
-        lr = learning_rate(options, epochs_done, fixed.horizon)
-        outcome = run.local_step(batches, sizes, lr, method.after_backward)
+        job, progress = self._job, self._progress
+        options, method, count = job.options, job.method, job.dealer.steps
+        sizes = [len(batch) for batch in deal.batches]
+        seed_generators(deal.seed + job.channel.rank, job.learner.device)
+        lr = learning_rate(options, job.epochs_after(progress.step), job.constants.horizon)
+        outcome = job.local_step(batches, sizes, lr, method.after_backward)
 
         leads = method.leads(progress.step_in_epoch, count, options.leader_every)
-        began = devices.now(run.learner.device)
+        began = devices.now(job.learner.device)
         with self._noting_trouble():
             method.combiner.step(float(outcome.loss) if leads else None)
-        waits = [*outcome.waits, (began, devices.now(run.learner.device))]
+        waits = [*outcome.waits, (began, devices.now(job.learner.device))]
         progress.count_step(count)
         self.ledger.enter(outcome._replace(waits=waits), deal, batches)

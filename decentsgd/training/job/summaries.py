@@ -2,39 +2,39 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from statistics import fmean
+from typing import Any
 
+from decentsgd.comm.agreement import Agreement
 from decentsgd.cores import usable_cores
 from decentsgd.formatting import counted, size_text
 from decentsgd.graph_manager import connected_after
 from decentsgd.graph_manager.schedules.link_aware import LinkAware
+from decentsgd.training.job.parts import Job
 from decentsgd.training.job.progress import key_of
 from decentsgd.training.options.command_line import show
 from decentsgd.training.options.declared import Options
 from decentsgd.training.options.goals import is_tested
 from decentsgd.training.tasks.workload import BuiltIn
 
-if TYPE_CHECKING:
-    from decentsgd.comm.agreement import Agreement
-    from decentsgd.training.job.run import Run
-
 # The share of the steps' time above which the summary says how to wait less.
 MUCH_WAITING = 0.25
 
 
-def header(run: Run, name: str, parameters: int) -> str:
-    options, work, learner = run.options, run.work, run.learner
-    virtual = " virtual" * run.channel.group.in_one_process
-    rows = {"method": name, "ranks": f"{run.channel.size}{virtual} on {learner.device.type}"}
+def header(job: Job, name: str, parameters: int) -> str:
+    options, work, learner = job.options, job.work, job.learner
+    virtual = " virtual" * job.channel.group.in_one_process
+    rows = {"method": name, "ranks": f"{job.channel.size}{virtual} on {learner.device.type}"}
     if options.stages > 1:
         rows["ranks"] += (
             f": {counted(learner.replicas, 'replica')} of {options.stages} stages "
             f"({learner.balance} layers), {options.pipeline_schedule} with {options.microbatches} "
             "micro-batches"
         )
-    if gossip := run.method.gossip:
+    if gossip := job.method.gossip:
         rows["gossip"] = (
             f"graph {options.graph}, schedule {options.schedule}, budget {gossip.schedule.budget:g} "
             f"(matchings a step: {gossip.schedule.matchings_per_step:.3g}), rule {options.algorithm}"
@@ -47,8 +47,8 @@ def header(run: Run, name: str, parameters: int) -> str:
             rows["gossip"] += f", leader step every {options.leader_every}"
         if gossip.route:
             rows["route"] = gossip.route
-    if run.method.choice:
-        rows["settings"] = run.method.choice
+    if job.method.choice:
+        rows["settings"] = job.method.choice
     rows["model"] = f"{work.model_name}, {parameters:,} parameters"
     rows["data"] = (
         f"{work.data_name}, {len(work.train):,} + {len(work.test):,} examples, split {options.split}"
@@ -64,7 +64,7 @@ def header(run: Run, name: str, parameters: int) -> str:
     )
     rows["training"] = (
         f"{options.optimizer}, lr {options.lr:g} ({options.lr_schedule}), {batch}, "
-        f"{length} of {counted(run.dealer.steps, 'step')}"
+        f"{length} of {counted(job.dealer.steps, 'step')}"
     ) + f", {options.amp} autocast" * (options.amp is not None)
     if options.until:
         rows["training"] += f", or until {options.until}"
@@ -73,15 +73,15 @@ def header(run: Run, name: str, parameters: int) -> str:
         rows["modelled"] = (
             f"{options.compute_ms or 0:g} ms of compute a step; links of {speed} and "
             f"{options.latency_ms or 0:g} ms latency"
-        ) + ", and the graph's own link figures where it has them" * bool(run.clock.links)
-    rows["output"] = str(run.folder.path)
+        ) + ", and the graph's own link figures where it has them" * bool(job.clock.links)
+    rows["output"] = str(job.folder.path)
     return "\n".join(f"{key:<9}{text}" for key, text in rows.items())
 
 
-def short_run_notes(run: Run) -> list[str]:
-    gossip = run.method.gossip
-    needed = connected_after(gossip.schedule) if gossip and not run.options.average_every else None
-    if needed is None or needed <= run.last_step:
+def short_run_notes(job: Job) -> list[str]:
+    gossip = job.method.gossip
+    needed = connected_after(gossip.schedule) if gossip and not job.options.average_every else None
+    if needed is None or needed <= job.last_step:
         return []
     return [f"the run ends before the schedule has connected the ranks, which takes {needed:,} steps"]
 
@@ -99,33 +99,36 @@ def evaluation_line(line: Mapping[str, Any], options: Options, headline: str) ->
     return "  ".join([*parts, f"disagreement {line['disagreement']:.2e}", _seconds(line)])
 
 
-def stop_line(run: Run, reason: str) -> str:
-    flags = "" if run.in_sweep else f" with --resume --out {run.folder.path}"
+def stop_line(job: Job, reason: str, in_sweep: bool) -> str:
+    flags = "" if in_sweep else f" with --resume --out {job.folder.path}"
     return (
-        f"stopped after step {run.progress.step}: {reason}. The checkpoint is saved; to continue, "
+        f"stopped after step {job.progress.step}: {reason}. The checkpoint is saved; to continue, "
         f"repeat the command{flags}"
     )
 
 
-def summary(run: Run) -> str:
+def summary(job: Job) -> str:
     """Collective."""
-    line, gossip = run.progress.history[-1], run.method.gossip
+    line, gossip = job.progress.history[-1], job.method.gossip
     results = (f"{'accuracy' if n == 'acc' else n} {_figure(line, 'test', n)}" for n in _test_metrics(line))
     text = (
         f"done: test {', '.join(results)} after {counted(line['step'], 'step')} in "
-        f"{_seconds(line)}; {size_text(line['bytes_sent'])} sent; model in {run.folder.model}"
+        f"{_seconds(line)}; {size_text(line['bytes_sent'])} sent; model in {job.folder.model}"
     )
-    if goal := run.options.until:
+    if goal := job.options.until:
         text += f"\n{goal} was {'' if goal.met_by(line) else 'not '}reached"
     if "most_steps" in line:
         text += f"\nthe ranks took {line['fewest_steps']:,} to {line['most_steps']:,} steps each"
-    if run.channel.group.in_one_process:  # ranks that take turns wait for each other's compute
+    if job.channel.group.in_one_process:  # ranks that take turns wait for each other's compute
         return text
-    share, crowding = line["comm_s"] / ((line["comm_s"] + line["compute_s"]) or 1), _crowding(run.channel)
+    share, crowding = line["comm_s"] / ((line["comm_s"] + line["compute_s"]) or 1), _crowding(job.channel)
+    shares = _waiting_shares(job)
     alone = gossip is not None and gossip.schedule.size == 1  # no option of gossip acts inside one site
-    if share > MUCH_WAITING and run.learner.replicas > 1 and not alone:
+    if share > MUCH_WAITING and job.learner.replicas > 1 and not alone:
         text += f"\n{share:.0%} of the steps' time went to waiting for other ranks. {crowding}"
-        text += advice(run.options, gossip.algorithm.supports if gossip else ())
+        text += straggler(shares, job.options) or advice(
+            job.options, gossip.algorithm.supports if gossip else ()
+        )
     return text
 
 
@@ -141,6 +144,28 @@ def _seconds(line: Mapping[str, Any]) -> str:
 def _figure(line: Mapping[str, Any], prefix: str, name: str) -> str:
     value = line[key_of(prefix, name)]
     return f"{value:.2f}%" if name == "acc" else f"{value:.5g}"
+
+
+def _waiting_shares(job: Job) -> dict[int, float]:
+    """For each rank that trains, the share of its steps' time in which it waited. Collective."""
+    lines = [line for line in job.progress.own_history if not math.isnan(line["comm_s"])]
+    waited, computed = (sum(line[name] for line in lines) for name in ("comm_s", "compute_s"))
+    trains = job.learner.replica in job.dealer.trainers and waited + computed > 0
+    heard = job.channel.gather(waited / (waited + computed) if trains else None, "at the end")
+    return {job.channel.job_ranks[rank]: share for rank, share in heard.items() if share is not None}
+
+
+def straggler(shares: Mapping[int, float], options: Options) -> str:
+    """A slow link makes all ranks wait. If one hardly does, the others are waiting for its compute."""
+    if options.asynchronous or len(shares) < 2:
+        return ""
+    slowest = min(shares, key=lambda rank: shares[rank])
+    if shares[slowest] > fmean(share for rank, share in shares.items() if rank != slowest) / 2:
+        return ""
+    return (
+        f"Rank {slowest} computes the slowest and waited only {shares[slowest]:.0%} of its time, so sending "
+        "less would help little. Speed up or replace its machine, or try --async, where no rank waits for it."
+    )
 
 
 def advice(options: Options, supported: Collection[str]) -> str:

@@ -95,8 +95,23 @@ class LogFiles:
     stem: str
     description: str
 
+    @property
+    def name(self) -> str:
+        return str(self.folder / self.stem)
+
+    def refuse_existing(self) -> None:
+        if any(self.folder.glob(f"{self.stem}-r*.log")):
+            raise InputError(
+                f"{self.folder} already holds another run's {self.stem}-r*.log; use another --name or "
+                "--savePath, or add --resume and that run's --out"
+            )
+
     def describe(self) -> None:
-        write_text(self.folder / "ExpDescription", self.description)
+        """Runs at other rates and budgets share the folder, so their descriptions stay."""
+        path = self.folder / "ExpDescription"
+        earlier = path.read_text(errors="surrogateescape") if path.exists() else ""
+        if self.description not in earlier:
+            write_text(path, earlier + self.description)
 
     def write(self, rank: int, records: Sequence[Mapping[str, float]]) -> None:
         """Replace this rank's seven files with one line for each epoch in `records`."""

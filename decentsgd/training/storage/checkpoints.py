@@ -2,24 +2,28 @@
 
     checkpoints/step-00000470/rank-0.pt ... rank-7.pt checkpoint.json
 
-The manifest holds each rank's SHA-256 and its own, so a checkpoint is either whole or known not to be.
+Where hosts have their own disks, each holds its ranks' files and a copy of the manifest. The manifest has
+each file's SHA-256 and its own. Each rank's file also holds the manifest, without those checksums, so that
+any one file is enough to go on from.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import json
 import re
-import shutil
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
 from decentsgd import storage
 from decentsgd.comm.agreement import Agreement
-from decentsgd.errors import Damaged, Failure, InputError
+from decentsgd.errors import Damaged, Failure
+from decentsgd.training.storage.disks import Disks
 
 MANIFEST = "checkpoint.json"
 
@@ -50,10 +54,12 @@ class Manifest:
     files: dict[str, str] = dataclasses.field(default_factory=dict)
     #: Each resume with other ranks or options: its "step", what was different "before", and the "checkpoint".
     changes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    #: All ranks' bytes so far, apart from those in their tallies. Without it, the last line's figure counts.
+    bytes_sent: int | None = None
 
-    def continues_exactly(self, ranks: int) -> bool:
-        """Whether a job of this size has the very ranks that saved it."""
-        return self.ranks == ranks == len(self.files)
+    @property
+    def members(self) -> list[int]:
+        return [rank for rank in range(self.ranks) if rank_file(rank) in self.files]
 
 
 def folder_name(step: int) -> str:
@@ -65,87 +71,64 @@ def rank_file(rank: int) -> str:
 
 
 class Checkpoints:
-    """The checkpoints of a run. Methods that take `channel` are collective.
+    """Writes a run's checkpoints. Each disk keeps the newest two, and each from before a change.
 
-    The newest two are kept, and each from which the run went on with a change.
+    `resumed` is the folder of the checkpoint that this job went on from.
     """
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self.newest: Path | None = None
+    def __init__(self, root: Path, channel: Agreement, disks: Disks, resumed: Path | None) -> None:
+        self._root, self._channel, self._disks, self._newest = root, channel, disks, resumed
 
-    def _folders(self) -> dict[int, Path]:
-        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self._root.glob("step-*"))
-        return {int(match[1]): self._root / match[0] for match in matches if match}
-
-    def save(self, channel: Agreement, manifest: Manifest, state: dict[str, Any], prune: bool) -> None:
-        """Write this rank's `state`. `prune` is set on one rank of each host, whose disk may be its own."""
-        folder = self._root / folder_name(manifest.step)
-        what = f"while saving step {manifest.step}"
+    def save(self, manifest: Manifest, state: dict[str, Any]) -> None:
+        """Collective. `state` is this rank's part."""
+        channel, folder = self._channel, self._root / folder_name(manifest.step)
+        what, write = f"while saving step {manifest.step}", partial(_write_rank, folder, channel.rank, state)
         try:
-            files = channel.collect(partial(_write_rank, folder, channel.rank, state), what, channel.patience)
-            channel.from_first(partial(_write_manifest, folder, manifest, files), what, channel.patience)
+            checksums = channel.collect(partial(write, manifest, channel.members), what, channel.patience)
+            self._disks.on_each(partial(self._complete, folder, manifest, checksums), what)
         except Failure as error:
-            shutil.rmtree(folder, ignore_errors=True)
-            kept = f"--resume continues from {self.newest}" if self.newest else "there is no checkpoint yet"
-            raise Failure(f"{error}; {kept}") from error
-        previous, self.newest = self.newest, folder
-        if prune:
-            turning_points = {change["step"] for change in manifest.changes}
-            for step, old in self._folders().items():
-                if step < manifest.step and old != previous and step not in turning_points:
-                    shutil.rmtree(old, ignore_errors=True)
+            if self._newest is None:  # the files that could be written are all that there is
+                raise Failure(f"{error}; there is no whole checkpoint yet") from error
+            _remove(folder)
+            raise Failure(f"{error}; --resume continues from {self._newest}") from error
+        self._newest = folder
 
-    def save_alone(self, rank: int, manifest: Manifest, state: dict[str, Any]) -> None:
+    def _complete(self, folder: Path, manifest: Manifest, checksums: dict[int, str]) -> None:
+        """All ranks' files are on their disks by now, so older ones can go."""
+        _write_manifest(folder, manifest, checksums)
+        kept = {change["step"] for change in manifest.changes if change["checkpoint"]}
+        for step, old in folders(self._root).items():
+            if step < manifest.step and old != self._newest and step not in kept:
+                _remove(old)
+
+    def save_alone(self, manifest: Manifest, state: dict[str, Any]) -> None:
         """A checkpoint of this rank only, for when the ranks can no longer agree. Others may do the same."""
-        folder = self._root / folder_name(manifest.step)
-        if not (folder / MANIFEST).exists():
-            _write_manifest(folder, manifest, {rank: _write_rank(folder, rank, state)}, alone=False)
-
-    def find(self, channel: Agreement) -> tuple[Manifest | None, list[str]]:
-        """The newest whole checkpoint, if any was ever completed, and what is wrong with newer ones."""
-        what = "while looking for a checkpoint"
-        damage: list[str] = []
-        for folder in channel.from_first(self._completed, what):
-            try:
-                manifest = channel.from_first(partial(_read_manifest, folder), what)
-                channel.together(partial(_verify, folder, manifest, channel), what, channel.patience)
-            except Damaged as error:
-                damage.append(str(error))
-            else:
-                self.newest = folder
-                return manifest, damage
-        if damage:
-            raise InputError(
-                f"no checkpoint in {self._root} can be read ({'; '.join(damage)}); restore the files, "
-                "or use another --out to start again"
-            )
-        return None, damage
-
-    def _completed(self) -> list[Path]:
-        newest_first = sorted(self._folders().items(), reverse=True)
-        return [folder for _, folder in newest_first if (folder / MANIFEST).exists()]
-
-    def load(self, name: str) -> dict[str, Any]:
-        """One rank's file of the checkpoint that `find` chose."""
-        assert self.newest is not None
-        path = self.newest / name
-        return _RANK_FORMAT.upgrade(torch.load(path, map_location="cpu", weights_only=True), path)
+        folder, rank = self._root / folder_name(manifest.step), self._channel.rank
+        if folder != self._newest and not (folder / MANIFEST).exists():
+            checksum = _write_rank(folder, rank, state, manifest, [rank])
+            _write_manifest(folder, manifest, {rank: checksum})
 
 
-def _write_rank(folder: Path, rank: int, state: dict[str, Any]) -> str:
-    """Returns the file's checksum."""
-    return storage.write_tensors(folder / rank_file(rank), _RANK_FORMAT.stamp(state))
+def folders(root: Path) -> dict[int, Path]:
+    """By step, the checkpoints of which this disk holds anything."""
+    matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in root.glob("step-*"))
+    return {int(match[1]): root / match[0] for match in matches if match}
 
 
-def _write_manifest(folder: Path, manifest: Manifest, checksums: dict[int, str], alone: bool = True) -> None:
-    files = {rank_file(rank): checksum for rank, checksum in checksums.items()}
-    content = dataclasses.asdict(manifest) | {"files": files}
-    storage.write_sealed(folder / MANIFEST, _MANIFEST_FORMAT, content, alone=alone)
-    storage.sync_folder(folder.parent)
+def rank_files(folder: Path) -> dict[int, Path]:
+    matches = (re.fullmatch(r"rank-(\d+)\.pt", path.name) for path in folder.glob("rank-*.pt"))
+    return {int(match[1]): folder / match[0] for match in matches if match}
 
 
-def _read_manifest(folder: Path) -> Manifest:
+def read_rank(source: Path | IO[bytes], path: Path, *, lazily: bool = False) -> dict[str, Any]:
+    try:
+        state = torch.load(source, map_location="cpu", weights_only=True, mmap=lazily)
+    except Exception as error:  # torch raises many kinds
+        raise Damaged(f"{path} is damaged, or holds more than tensors and plain values") from error
+    return _RANK_FORMAT.upgrade(state, path)
+
+
+def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     content = storage.read_sealed(path, _MANIFEST_FORMAT, since=2)
     try:
@@ -159,11 +142,27 @@ def _read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def _verify(folder: Path, manifest: Manifest, channel: Agreement) -> None:
-    """Check the files that this rank is going to load."""
-    if manifest.continues_exactly(channel.size):
-        names = [rank_file(channel.rank)]
-    else:
-        names = list(manifest.files) if channel.is_first else []
-    for name in names:
-        storage.verify(folder / name, manifest.files.get(name))
+def _content(manifest: Manifest, checksums: dict[int, str]) -> dict[str, Any]:
+    return vars(manifest) | {"files": {rank_file(rank): checksum for rank, checksum in checksums.items()}}
+
+
+def _write_rank(
+    folder: Path, rank: int, state: dict[str, Any], manifest: Manifest, members: list[int]
+) -> str:
+    """Returns the file's checksum."""
+    state = state | {"manifest": json.dumps(_content(manifest, dict.fromkeys(members, "")))}
+    return storage.write_tensors(folder / rank_file(rank), _RANK_FORMAT.stamp(state))
+
+
+def _write_manifest(folder: Path, manifest: Manifest, checksums: dict[int, str]) -> None:
+    storage.write_sealed(folder / MANIFEST, _MANIFEST_FORMAT, _content(manifest, checksums), alone=False)
+    storage.sync_folder(folder.parent)
+
+
+def _remove(folder: Path) -> None:
+    """Only a checkpoint's own files go. What a user has put beside them stays, with the folder."""
+    for path in (folder / MANIFEST, *rank_files(folder).values(), *folder.glob(".*.partial")):
+        with contextlib.suppress(OSError):
+            path.unlink()
+    with contextlib.suppress(OSError):
+        folder.rmdir()

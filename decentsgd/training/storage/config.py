@@ -1,11 +1,13 @@
-"""Read a run's config.json, for the commands that look at a run after it was made."""
+"""Read a run's config.json."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from decentsgd.errors import Damaged, InputError
-from decentsgd.training.storage.folder import FORMAT
+from decentsgd.storage import Format
+
+FORMAT = Format("run")
 
 
 def read_config(folder: Path) -> dict[str, Any]:

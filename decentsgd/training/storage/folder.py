@@ -16,15 +16,15 @@ import time
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import decentsgd
 from decentsgd.comm.agreement import Agreement
 from decentsgd.comm.mpi.group import MpiGroup
 from decentsgd.errors import Failure, InputError
-from decentsgd.storage import Format, write_bytes, write_text
-
-FORMAT = Format("run")
+from decentsgd.storage import is_intact, write_bytes, write_text
+from decentsgd.training.storage.config import FORMAT, read_config
+from decentsgd.training.storage.disks import Disks
 
 _log = logging.getLogger("decentsgd")
 
@@ -32,49 +32,75 @@ _log = logging.getLogger("decentsgd")
 LOCK_PATIENCE_S = 3.0
 
 
-class RunFolder:
-    """A folder that this job alone writes, until `close()` or the end of its processes. Collective."""
+class Holdings(NamedTuple):
+    """What the folder holds on one disk."""
 
-    def __init__(self, out: str | None, resume: bool, channel: Agreement) -> None:
-        self._group = channel.group
+    #: Where that is, in words.
+    place: str
+    #: The names of a run's files and folders that are there and not empty.
+    names: list[str]
+    config: dict[str, Any] | None
+    #: Whether config.json is whole, but another program's.
+    is_foreign: bool
+
+
+class RunFolder:
+    """A folder that this job alone writes, on each of its disks, until `close()` or the end of its processes.
+
+    Constructing it and `holdings` are collective.
+    """
+
+    def __init__(self, out: str | None, channel: Agreement) -> None:
+        self._channel, what = channel, "while opening the run folder"
         self._lock: int | None = None
-        self._made = False
         self._board: Any = None
         self._on_board = 0
         self._written: int | None = None
+        self._made = out is None or not os.path.exists(out)
+        self.path = path = Path(out or channel.from_first(_new_folder, what))
+        self.config, self.model = path / "config.json", path / "model.pt"
+        self.metrics, self.steps = path / "metrics.jsonl", path / "steps.jsonl"
+        self.checkpoints, self._board_folder = path / "checkpoints", path / "tensorboard"
         try:
-            self.path = channel.from_first(lambda: self._claim(out, resume), "while opening the run folder")
-            if not channel.group.in_one_process:  # a lock belongs to the process
-                channel.together(lambda: self._take_lock(fcntl.LOCK_SH), "while locking the run folder")
+            self.disks = Disks(path, channel, self._touch)
+            self._claim(what)
         except InputError:
             self.close()
             raise
-        self.config, self.metrics, self.model, self.checkpoints = self._contents(self.path)
-        self.steps = self.path / "steps.jsonl"
 
-    @staticmethod
-    def _contents(path: Path) -> list[Path]:
-        return [path / name for name in ("config.json", "metrics.jsonl", "model.pt", "checkpoints")]
-
-    def _claim(self, out: str | None, resume: bool) -> Path:
-        self.path = path = Path(out or "runs")
+    def _touch(self, file: Path) -> None:
         try:
-            self._made = out is None or not path.exists()
-            if out is None:
-                self.path = path = _new_folder(path)
+            self.path.mkdir(parents=True, exist_ok=True)
+            file.touch()
         except OSError as error:
-            raise _unwritable(path, error) from error
-        self._take_lock(fcntl.LOCK_EX)
-        if not resume and any(file.exists() for file in self._contents(path)):
-            raise InputError(f"{path} already holds a run; add --resume to continue it, or use another --out")
-        # From here on all ranks share the lock, so that it outlives any one of them.
-        self._take_lock(fcntl.LOCK_SH)
-        return path
+            raise _unwritable(self.path, error) from error
+
+    def _claim(self, what: str) -> None:
+        """One rank of each disk makes sure that no other job is there. All then share the lock, so that it
+        outlives any one of them."""
+        made, self._made = self._made, False  # if another job has the lock, the folder is that job's
+        self.disks.on_each(lambda: [self._take_lock(kind) for kind in (fcntl.LOCK_EX, fcntl.LOCK_SH)], what)
+        if not self._channel.group.in_one_process:  # a lock belongs to the process
+            self._channel.together(lambda: self._take_lock(fcntl.LOCK_SH), what)
+        self._made = made
+
+    def holdings(self) -> list[Holdings]:
+        return self.disks.on_each(self._own_holdings, "while looking into the run folder")
+
+    def _own_holdings(self) -> Holdings:
+        paths = self.config, self.model, self.metrics, self.steps, self.checkpoints, self._board_folder
+        names = [path.name for path in paths if _has_content(path)]
+        config, is_foreign = self.own_config(), False
+        with contextlib.suppress(OSError, ValueError):
+            is_foreign = config is None and json.loads(self.config.read_bytes()) is not None
+        channel, place = self._channel, str(self.path)
+        if self.disks.mates != channel.members:
+            place += f" on the disk of rank {channel.job_ranks[channel.rank]}"
+        return Holdings(place, names, config, is_foreign)
 
     def _take_lock(self, kind: int) -> None:
         """A POSIX record lock: it changes kind atomically, and no forked loader process inherits it."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
             if self._lock is None:
                 self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
@@ -92,7 +118,6 @@ class RunFolder:
                         )
                     return
             if time.monotonic() > deadline:
-                self._made = False
                 raise InputError(f"another job is writing to {self.path}; wait for it, or use another --out")
             time.sleep(0.1)
 
@@ -102,20 +127,30 @@ class RunFolder:
             "python": platform.python_version(),
             **{name: metadata.version(name) for name in ("torch", "numpy")},
         }
-        if isinstance(self._group, MpiGroup):
-            library, release = self._group.MPI.get_vendor()
+        if isinstance(group := self._channel.group, MpiGroup):
+            library, release = group.MPI.get_vendor()
             versions |= {
                 "mpi4py": metadata.version("mpi4py"),
                 "mpi": f"{library} {'.'.join(map(str, release))}",
             }
-        write_text(self.config, json.dumps(FORMAT.stamp({**config, "versions": versions}), indent=2) + "\n")
+        self._write_config(FORMAT.stamp({**config, "versions": versions, "finished": False}))
 
-    def has_config(self) -> bool:
-        """Whether config.json is there, and whole."""
-        try:
-            return "versions" in json.loads(self.config.read_bytes())
-        except (OSError, ValueError, TypeError):
-            return False
+    def _write_config(self, config: Mapping[str, Any]) -> None:
+        write_text(self.config, json.dumps(config, indent=2) + "\n")
+
+    def own_config(self) -> dict[str, Any] | None:
+        """The content of config.json, if that is there, whole and a run's."""
+        with contextlib.suppress(InputError):
+            return read_config(self.path)
+        return None
+
+    def mark_finished(self) -> None:
+        if (config := self.own_config()) and config.get("finished") is False:
+            self._write_config(config | {"finished": True})
+
+    def has_final_model(self) -> bool:
+        """Whether model.pt is whole, and not from before the run was made longer."""
+        return (self.own_config() or {}).get("finished", True) and is_intact(self.model)
 
     def write_metrics(self, history: Sequence[Mapping[str, Any]], tensorboard: bool, by_step: bool) -> None:
         """Make the logs hold exactly `history`, whatever an interrupted job or a dead rank left in them."""
@@ -129,7 +164,7 @@ class RunFolder:
         if self._board is None:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=0)
+            self._board = SummaryWriter(str(self._board_folder), purge_step=0)
         for line in history[self._on_board :]:
             for name in line.keys() - {"epoch"}:
                 self._board.add_scalar(name, line[name], line["step" if by_step else "epoch"])
@@ -179,15 +214,21 @@ def _append(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
         raise Failure(f"cannot write {path}: {error.strerror}") from error
 
 
-def _new_folder(parent: Path) -> Path:
-    parent.mkdir(exist_ok=True)
+def _has_content(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
+
+
+def _new_folder() -> str:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     for attempt in itertools.count(1):
-        path = parent / (stamp if attempt == 1 else f"{stamp}-{attempt}")
-        with contextlib.suppress(FileExistsError):
-            path.mkdir()
+        path = Path("runs", stamp if attempt == 1 else f"{stamp}-{attempt}")
+        try:
+            path.mkdir(parents=True)
             break
-    return path
+        except OSError as error:
+            if not path.exists():
+                raise _unwritable(path.parent, error) from error
+    return str(path)
 
 
 def _unwritable(path: Path, error: OSError) -> InputError:

@@ -1,57 +1,72 @@
-"""Whether a command line may continue a checkpoint, and how."""
+"""Whether a command line may use a run folder and continue its checkpoint, and what to tell the user."""
 
 from __future__ import annotations
 
 import os
 import zlib
-from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import networkx as nx
-from torch import Tensor, nn
 
-from decentsgd.comm.agreement import Agreement
-from decentsgd.engine import derived_buffers
 from decentsgd.errors import InputError
 from decentsgd.factories import is_factory
-from decentsgd.formatting import counted
+from decentsgd.formatting import counted, listed, name_ranks
 from decentsgd.graph_manager import SCHEDULES
 from decentsgd.graph_manager.graphs.links import describe_links, links_of
 from decentsgd.graph_manager.schedules.catalog import is_link_aware
 from decentsgd.training.options.command_line import show
 from decentsgd.training.options.declared import FREE, RESIZABLE, Options, Trait, flag, having
-from decentsgd.training.storage.checkpoints import Checkpoints, Manifest, folder_name
-from decentsgd.training.storage.folder import RunFolder
+from decentsgd.training.storage.checkpoints import Manifest
+from decentsgd.training.storage.finding import Checkpoint
+from decentsgd.training.storage.folder import Holdings
 
 
-def find_checkpoint(
-    options: Options, folder: RunFolder, checkpoints: Checkpoints, channel: Agreement
-) -> tuple[Manifest | None, list[str]]:
-    """The checkpoint that these options continue, if there is one, and what to tell the user. Collective."""
-    stored, damage = checkpoints.find(channel)
-    said = [f"{problem}, so an earlier checkpoint is used" for problem in damage]
-    if stored is not None:
-        _check_options(options, stored, channel.size)
-        return stored, said + _notes(options, stored, channel.size)
-    if channel.from_first(folder.model.exists, "at start-up"):
-        raise InputError(
-            f"{folder.path} holds a finished model but no checkpoint to resume from; use another --out"
-        )
-    return None, [f"{folder.path} has no checkpoint, so the run starts afresh"]
+def refuse_other_results(options: Options, holdings: Iterable[Holdings], found: Checkpoint | None) -> None:
+    """On no disk may the folder hold anything that this job would replace, unless this same run made it."""
+    now = options.record()
+    for place, names, config, is_foreign in holdings:
+        if names and not options.resume:
+            way_out = "add --resume to continue it, or use" if config else "use"
+            what = "a run" if config else listed(names)
+            raise InputError(f"{place} already holds {what}; {way_out} another --out")
+        if is_foreign or (names and not (config or found)):
+            raise InputError(
+                f"{place} holds {listed(names)}, but no run that this version can resume; use another --out"
+            )
+        if "model.pt" in names and not found:
+            raise InputError(
+                f"{place} holds a finished model but no checkpoint to resume from; use another --out"
+            )
+        if config is None or names == ["config.json"]:
+            continue
+        # The checkpoint may be older than config.json, or newer, and the run may have changed in between.
+        free = {*having(FREE), *(having(RESIZABLE) + having(Trait.RETUNABLE) if found else ())}
+        stored, theirs = found.manifest.options if found else now, config["options"]
+        other = {
+            name: value
+            for name, value in theirs.items()
+            if name not in free and value not in (now.get(name, value), stored.get(name, value))
+        }
+        if other:
+            raise InputError(
+                f"{place} holds the results of another run: {_in_words(options, other)}. Repeat that run's "
+                "flags, or use another --out"
+            )
 
 
-def differences(options: Options, stored: Manifest, ranks: int) -> dict[str, Any]:
+def differences(options: Options, found: Checkpoint) -> dict[str, Any]:
     """What shapes the result and was different up to the checkpoint, with its value there."""
     now = options.record()
     # An option that a later version added was not in use when the checkpoint was written.
-    before = now | {name: Options().record()[name] for name in options.given} | stored.options
-    free, resized = set(having(FREE)), not stored.continues_exactly(ranks)
-    if resized:
+    before = now | {name: Options().record()[name] for name in options.given} | found.manifest.options
+    free = set(having(FREE))
+    if not found.is_exact:
         free.remove("graph")  # otherwise `check_inputs` sees to it that it has only moved
     elif _is_file(now["schedule"]) and _is_file(before["schedule"]):
         free.add("schedule")  # a mixing matrix may move: Gossip compares its content
     changed = {name: before[name] for name in now if now[name] != before[name] and name not in free}
-    return {"ranks": len(stored.files)} | changed if resized else changed
+    return changed if found.is_exact else {"ranks": len(found.holders)} | changed
 
 
 def has_finished(options: Options, stored: Manifest) -> bool:
@@ -59,11 +74,6 @@ def has_finished(options: Options, stored: Manifest) -> bool:
     if options.until and last.get("step") == stored.step and options.until.met_by(last):
         return True
     return stored.step == options.steps if options.steps else stored.epoch == options.epochs
-
-
-def change_at(stored: Manifest, before: dict[str, Any]) -> dict[str, Any]:
-    """An entry of `Manifest.changes`."""
-    return {"step": stored.step, "before": before, "checkpoint": f"checkpoints/{folder_name(stored.step)}"}
 
 
 def identify_inputs(options: Options, graph: nx.Graph | None, fingerprint: str) -> dict[str, str]:
@@ -79,9 +89,9 @@ def identify_inputs(options: Options, graph: nx.Graph | None, fingerprint: str) 
     return inputs
 
 
-def _check_options(options: Options, stored: Manifest, ranks: int) -> None:
+def check_options(options: Options, found: Checkpoint) -> None:
     """Refuse, by name, the options that would make the rest of the run differ from its beginning."""
-    before = _asked_to_change(options, stored, ranks)
+    stored, before = found.manifest, _asked_to_change(options, found)
     # PowerSGD's memory holds gradients at a period of 1, and parameters at any other.
     retunes = before.keys() <= set(having(Trait.RETUNABLE)) and options.algorithm != "powersgd"
     if before and not (retunes and before.keys() & options.given):  # a flag that is left out may be forgotten
@@ -104,9 +114,9 @@ def _check_options(options: Options, stored: Manifest, ranks: int) -> None:
         raise InputError(f"--epochs is {options.epochs}, but {options.out} has already reached epoch {begun}")
 
 
-def _asked_to_change(options: Options, stored: Manifest, ranks: int) -> dict[str, Any]:
+def _asked_to_change(options: Options, found: Checkpoint) -> dict[str, Any]:
     """The differences, less those that come with another number of ranks."""
-    before = differences(options, stored, ranks)
+    before = differences(options, found)
     implied = ["ranks", "graph", *having(RESIZABLE)] if "ranks" in before else []
     return {name: value for name, value in before.items() if name not in implied}
 
@@ -124,34 +134,26 @@ def _is_file(schedule: str | None) -> bool:
     return schedule is not None and schedule not in SCHEDULES and not is_factory(schedule)
 
 
-def _notes(options: Options, stored: Manifest, ranks: int) -> list[str]:
+def notes(options: Options, found: Checkpoint, ranks: int) -> list[str]:
     """What a user should know about how the run continues."""
-    if stored.step == options.steps:
-        return [f"the run has finished its {counted(stored.step, 'step')}; a larger --steps continues it"]
-    if not options.steps and stored.epoch == options.epochs:
-        return [f"the run has finished its {counted(stored.epoch, 'epoch')}; a larger --epochs continues it"]
-    before = _asked_to_change(options, stored, ranks)
-    if stored.continues_exactly(ranks):
-        lines = [f"resuming after step {stored.step}, in epoch {stored.epoch + 1}"]
-        if before:
-            lines.append(f"{_in_words(options, before)}. Each rank keeps its model and optimizer state")
+    stored, before = found.manifest, _asked_to_change(options, found)
+    lines = [f"{found.losses()}, so only {name_ranks(found.holders)} can be restored"] if found.lost else []
+    unit, done = ("step", stored.step) if options.steps else ("epoch", stored.epoch)
+    if done == (options.steps or options.epochs):
+        return [*lines, f"the run has finished its {counted(done, unit)}; a larger --{unit}s continues it"]
+    if found.is_exact:
+        lines.append(f"resuming after step {stored.step}, in epoch {stored.epoch + 1}")
     else:
-        lines = [
-            f"the checkpoint is of {counted(len(stored.files), 'rank')} and this job has {ranks}: resuming "
-            f"from the averaged model at the start of epoch {stored.epoch + 1}, with a fresh optimizer state "
-            "and a fresh state of the method"
-        ]
-        if before:
-            lines.append(_in_words(options, before))
+        lines.append(
+            f"the checkpoint is of {counted(len(found.holders), 'rank')} and this job has {ranks}: resuming "
+            f"from the averaged model after step {stored.step}, at the start of epoch {stored.epoch + 1}, "
+            "with a fresh optimizer state and a fresh state of the method"
+        )
+    if before:
+        kept = ". Each rank keeps its model and optimizer state" * found.is_exact
+        lines.append(_in_words(options, before) + kept)
     if options.plan is not None:
         lines.append("--plan is not read again: the run keeps the settings that it started with")
-    horizon, epoch_steps = stored.tuning["horizon"], stored.tuning.get("epoch_steps")
-    if options.steps and epoch_steps:
-        past, end = options.steps > round(horizon * epoch_steps), f"step {round(horizon * epoch_steps)}"
-    else:
-        past, end = bool(options.steps) or options.epochs > horizon, f"epoch {horizon:g}"
-    if options.lr_schedule == "cosine" and past:
-        lines.append(f"the cosine schedule keeps its horizon: the rate is 0 after {end}")
     return lines
 
 
@@ -161,45 +163,12 @@ def _shown(value: Any) -> str:
     return "not given" if value is None or value == {} else show(value)
 
 
-def check_inputs(inputs: dict[str, str], stored: Manifest, ranks: int) -> None:
+def check_inputs(inputs: dict[str, str], found: Checkpoint) -> None:
     # Another number of ranks may need another graph.
-    flags = {
-        "data": "--data-root or --dataset",
-        **({"graph": "--graph"} if stored.continues_exactly(ranks) else {}),
-    }
+    flags = {"data": "--data-root or --dataset"} | ({"graph": "--graph"} if found.is_exact else {})
     for name, culprit in flags.items():
-        if inputs.get(name) != stored.inputs.get(name):
+        if inputs.get(name) != (before := found.manifest.inputs.get(name)):
             raise InputError(
-                f"cannot resume with another {name}: {culprit} gave {stored.inputs.get(name)} and now gives "
+                f"cannot resume with another {name}: {culprit} gave {before} and now gives "
                 f"{inputs.get(name)}. Restore it, or use another --out"
             )
-
-
-def average_ranks(
-    checkpoints: Checkpoints, stored: Manifest, module: nn.Module
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The plain mean of a checkpoint's unsplit models, buffers included, and each file's own history."""
-    model: dict[str, Any] = {}
-    totals: dict[str, Tensor] = {}
-    holders: dict[str, int] = defaultdict(int)
-    histories, without_mean = {}, derived_buffers.find(module)
-    for name in stored.files:
-        state = checkpoints.load(name)
-        histories[name] = state["own_history"]
-        for key, value in state["model"].items() if state["trains"] else ():
-            if isinstance(value, Tensor) and value.is_floating_point() and key not in without_mean:
-                totals[key] = totals.get(key, 0) + value.double()
-                holders[key] += 1
-                model.setdefault(key, value.new_empty(0))
-            else:
-                model.setdefault(key, value.clone() if isinstance(value, Tensor) else value)
-    means = {key: (total / holders[key]).to(model[key].dtype) for key, total in totals.items()}
-    return {**model, **means}, histories
-
-
-def load_model(module: nn.Module, state: dict[str, Any], name: str) -> None:
-    try:
-        module.load_state_dict(state)
-    except RuntimeError as error:
-        reason = " ".join(str(error).split())
-        raise InputError(f"the checkpoint does not fit {name} as it is now: {reason}") from error
