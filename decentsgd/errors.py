@@ -2,7 +2,7 @@
 
 
 class Explained(Exception):
-    """An error whose message says everything, so that other ranks can raise it in turn. Private."""
+    """An error that needs no traceback. If one rank meets it in a collective call, all raise it. Private."""
 
 
 class InputError(Explained, ValueError):

@@ -28,9 +28,12 @@ def check_endings(group, starts):
 
 
 def check_idle_ranks_keep_up(group):
-    """Only rank 0 steps. The others stand in a barrier that it joins once their threads have served it."""
+    """Only rank 0 goes on stepping. The others stand in a barrier while their threads serve it."""
     model = Vector()
     with AsyncGossip(model, group=group, timeout=60) as gossip:
+        if group.rank:
+            gossip.step()
+        group.barrier()
         if group.rank == 0:
             model.x.data += group.size
             eventually(lambda: gossip.bytes_sent >= 15 * group.size * model.x.nbytes, gossip.step)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import gc
+import logging
 import os
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import networkx as nx
@@ -15,13 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from decentsgd.asynchronous import saving
-from decentsgd.asynchronous.courier import Courier
-from decentsgd.asynchronous.stand_in import StandIn
-from decentsgd.comm.agreement import Difference, digest
+from decentsgd.asynchronous.shadow import Shadow
+from decentsgd.asynchronous.threads import GossipThreads
+from decentsgd.comm.agreement import digest
 from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
 from decentsgd.engine import averaging, ddp, sharding
-from decentsgd.engine.flat import FlatState
 from decentsgd.engine.layout import describe_model
 from decentsgd.errors import InputError
 from decentsgd.exchange.wires import check_wire
@@ -30,6 +30,8 @@ from decentsgd.graph_manager import load_graph, whole_number
 
 NOT_REPRODUCIBLE = "asynchronous gossip is not reproducible bit for bit: who meets whom depends on timing"
 _START = "at start-up"
+
+_log = logging.getLogger("decentsgd")
 
 
 class AsyncGossip:
@@ -40,7 +42,7 @@ class AsyncGossip:
     numbers of steps, and a fast rank's data then weighs more. Runs are not reproducible bit for bit.
 
     All ranks construct it, and all call every method but `step`. Those calls wait for the ranks that are
-    still stepping, and complete all exchanges.
+    still stepping, and complete all exchanges. A parameter is mixed once any rank has trained it.
 
     Args:
         graph: who may meet: a built-in name, a file or a networkx graph.
@@ -52,7 +54,7 @@ class AsyncGossip:
     """
 
     # So that setting an option later fails, and is not ignored.
-    __slots__ = ("__weakref__", "_averaged", "_channel", "_courier", "_flat", "_model", "_said", "_stand_in")
+    __slots__ = ("__weakref__", "_averaged", "_channel", "_closed", "_model", "_said", "_shadow", "_threads")
 
     def __init__(
         self,
@@ -81,37 +83,36 @@ class AsyncGossip:
         channel.require_same(facts, _START)
         if broadcast:
             averaging.broadcast_(model, channel)
-        with torch.inference_mode(False), torch.no_grad():
-            self._flat: FlatState | None = FlatState(model)
-            with self._flat.current():
-                self._stand_in = StandIn(self._flat.parameters, channel, wire, int(seed))
-        self._courier = Courier(channel.group, links[channel.rank], int(seed), self._stand_in.exchange)
-        weakref.finalize(self, self._courier.dismiss).atexit = False
-        self._averaged, self._said = False, set[str]()
+        with torch.inference_mode(False):
+            self._shadow = Shadow(model, channel, wire, int(seed))
+        self._threads = GossipThreads(channel.group, links[channel.rank], int(seed), self._shadow.exchange)
+        weakref.finalize(self, self._threads.start_leaving).atexit = False
+        self._averaged = self._closed = False
+        self._said = set[str]()
         if channel.is_first and torch.are_deterministic_algorithms_enabled():
             warnings.warn(NOT_REPRODUCIBLE, stacklevel=2)
 
     @property
     def steps(self) -> int:
         """How often this rank has called `step`."""
-        return int(self._courier.steps[self._channel.rank])
+        return int(self._threads.steps[self._channel.rank])
 
     @property
     def total_steps(self) -> int:
         """The steps of all ranks together, as far as this one has heard. It never counts too many."""
-        return int(self._courier.steps.sum())
+        return int(self._threads.steps.sum())
 
     @property
     def bytes_sent(self) -> int:
         """The payload that this rank has sent. An exchange in flight counts once it is done."""
-        return self._stand_in.mixer.bytes_sent
+        return self._shadow.mixer.bytes_sent
 
     def step(self, loss: float | Tensor | None = None) -> None:
         """Take in the exchanges that have ended, and offer the model for the next. `loss` is not used."""
-        with self._parameters() as buffers:
-            self._stand_in.catch_up(buffers)
-        self._courier.count_step()
-        if gone := self._courier.gone.copy():
+        self._require_open()
+        self._shadow.update()
+        self._threads.count_step()
+        if gone := self._threads.gone.copy():
             ranks = name_ranks(sorted(self._channel.job_ranks[rank] for rank in gone))
             self._warn_once("gone", f"{ranks} left without close(), and the others go on without it")
         self._report_checks()
@@ -124,18 +125,23 @@ class AsyncGossip:
     def average(self) -> None:
         """Finish, then leave one model on every rank: the exact mean."""
         self._meet("average()")
-        self._stand_in.take_spoilt()  # the average names such a rank on all ranks
-        rest = averaging.Rest(self._model, self._channel)
-        averaging.average_parameters_(self._model, self._channel)
-        rest.average_()
-        self._start_anew("in average()")
+        self._shadow.take_not_finite()  # the average names such a rank on all ranks
+        with self._trainable_alike():
+            rest = averaging.Rest(self._model, self._channel)
+            averaging.average_parameters_(self._model, self._channel)
+            rest.average_()
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Finish. Inside the block the model is the mean, and afterwards this rank's own again."""
         model, channel = self._model, self._channel
         self._meet("averaged()")
-        with averaging.averaged(model, channel, lambda: averaging.average_parameters_(model, channel)):
+        with ExitStack() as stack:
+            with self._trainable_alike():
+                mean = averaging.averaged(
+                    model, channel, lambda: averaging.average_parameters_(model, channel)
+                )
+                stack.enter_context(mean)
             self._averaged = True
             try:
                 yield
@@ -146,8 +152,7 @@ class AsyncGossip:
         """Finish, and return the mean over ranks of the squared distance to the mean model."""
         if not self._averaged:
             self._meet("disagreement()")
-        with self._parameters(reading=True) as buffers:
-            return averaging.disagreement(buffers, self._channel)
+        return averaging.disagreement(self._trained(), self._channel)
 
     def state_dict(self) -> dict[str, Any]:
         """Finish, and return a copy of this rank's parameters and counts.
@@ -155,38 +160,39 @@ class AsyncGossip:
         Unlike Gossip's it is collective, or one rank could save an exchange that its partner has not.
         """
         steps = self._meet("state_dict()")
-        with self._parameters() as buffers:
-            averaging.require_finite({"parameters": buffers}, self._channel, "to save it")
-            return saving.save(self._channel.rank, steps, self.bytes_sent, self._open())
+        averaging.require_finite({"parameters": self._trained()}, self._channel, "to save it")
+        return saving.save(self._channel.rank, steps, self._shadow)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from this rank's own saved state. The graph, the wire and the seed may be other ones."""
         channel, what = self._channel, "in load_state_dict()"
         self._meet("load_state_dict()")
-        state = channel.together(
-            lambda: saving.checked(state, channel.rank, channel.size, self._open()), what
-        )
-        channel.require_same({"steps": [state["steps"]]}, what, saving.from_different_calls)
-        with self._parameters() as buffers:
-            for slot in self._open().slots:
-                slot.view(buffers).copy_(state["parameters"][slot.name])
-        self._courier.steps[:], self._stand_in.mixer.bytes_sent = state["steps"], state["bytes_sent"]
-        self._stand_in.take_spoilt()
-        self._start_anew(what)
+        state = channel.together(lambda: saving.own(state, self._shadow, channel.rank, channel.size), what)
+        saving.require_one_call(channel.gather(state["steps"], what).values())
+        self._load(state, what)
+
+    def resume(self, states: dict[str, Any] | Iterable[dict[str, Any]]) -> str:
+        """Continue from any of the states that one call of `state_dict` gave, on any number of ranks.
+
+        Each rank gives those that it can reach: all, its own or none. Unless every rank has its own, all
+        continue from the mean of the given ones. Returns and logs a sentence that says which.
+        """
+        self._meet("resume()")
+        given = [states] if isinstance(states, dict) or not isinstance(states, Iterable) else states
+        state, said = saving.combined(given, self._shadow, self._channel)
+        self._load(state, "in resume()")
+        if self._channel.is_first:
+            _log.warning(f"note: {said}")
+        return said
 
     def close(self) -> None:
-        """Finish, end the threads, and give the model ordinary memory back. All ranks call it, or none."""
-        if self._flat is None:
+        """Finish, and end the threads. All ranks call it, or none."""
+        if self._closed:
             return
-        flat = self._open()
-        self._courier.meet("in close()")
-        self._require_same_call("close()")
-        self._courier.leave()
-        with torch.inference_mode(False), torch.no_grad():
-            flat.release()
-            flat.add_to_model(self._stand_in.owed)
-        self._flat = None
-        self._stand_in.close()
+        self._meet("close()", strict=False)
+        self._threads.leave()
+        self._closed = True
+        self._shadow.close()
         self._channel.close()
         self._report_checks()
 
@@ -197,57 +203,62 @@ class AsyncGossip:
         if kind is None:  # a failing rank must not wait for the others
             self.close()
 
-    def _open(self, reading: bool = False) -> FlatState:
-        if self._flat is None:
+    def _require_open(self) -> None:
+        if self._closed:
             raise RuntimeError("this AsyncGossip has been closed")
-        if self._averaged and not reading:
+        if self._averaged:
             raise RuntimeError("inside averaged() the model is the mean; make this call outside the block")
-        return self._flat
 
-    @contextmanager
-    def _parameters(self, reading: bool = False) -> Iterator[list[Tensor]]:
-        flat = self._open(reading)
-        with torch.inference_mode(False), torch.no_grad():
-            in_place = flat.in_place()
-            if not (in_place or flat.fits()):
+    def _meet(self, call: str, strict: bool = True) -> list[int]:
+        """Afterwards the models hold all exchanges so far, and the ranks agree on what has been trained."""
+        self._require_open()
+        self._shadow.update(strict)
+        steps = self._threads.meet(f"in {call}")
+        self._shadow.update(strict)
+        heard = self._channel.gather((call, self._shadow.unfrozen), f"in {call}")
+        for rank, (theirs, unfrozen) in heard.items():
+            if theirs != heard[0][0]:
+                first, other = self._channel.job_ranks[0], self._channel.job_ranks[rank]
                 raise InputError(
-                    "the model's parameters have been cast, frozen, unfrozen or added to, and ranks that "
-                    "step at their own pace cannot follow that; close this AsyncGossip and make another"
+                    f"rank {first} called {heard[0][0]} while rank {other} called {theirs}; all ranks must "
+                    "make the same calls, but for step()"
                 )
-            with flat.current(in_place):
-                yield flat.parameters
-
-    def _meet(self, call: str) -> list[int]:
-        """Afterwards the models hold all exchanges so far, and later ones reach only the stand-ins."""
-        self._open()
-        steps = self._courier.meet(f"in {call}")
-        with self._parameters() as buffers:
-            self._stand_in.catch_up(buffers)
-        self._require_same_call(call)
+            self._shadow.trained.update(unfrozen)
         return steps
 
-    def _require_same_call(self, call: str) -> None:
-        def explain(found: Difference) -> str:
-            return (
-                f"rank {found.rank} called {found.value} while rank {found.other_rank} called "
-                f"{found.other_value}; all ranks must make the same calls, but for step()"
-            )
+    def _trained(self) -> list[nn.Parameter]:
+        return [each for name, each in self._shadow.parameters().items() if name in self._shadow.trained]
 
-        self._channel.require_same({"call": [call]}, f"in {call}", explain)
+    @contextmanager
+    def _trainable_alike(self) -> Iterator[None]:
+        """Ranks at different steps may have switched `requires_grad` off for different parameters."""
+        frozen = [each.requires_grad_() for each in self._trained() if not each.requires_grad]
+        try:
+            yield
+        finally:
+            for each in frozen:
+                each.requires_grad_(False)
 
-    def _start_anew(self, what: str) -> None:
-        """No rank may meet a stand-in for parameters that have been replaced."""
-        with self._parameters() as buffers:
-            self._stand_in.catch_up(buffers)
-        self._channel.barrier(what)
+    def _load(self, state: dict[str, Any], what: str) -> None:
+        shadow, parameters = self._shadow, self._shadow.parameters()
+        for name, value in state["parameters"].items():
+            parameters[name].data.copy_(value)
+        shadow.trained.update(state["parameters"])
+        shadow.take_not_finite()
+        shadow.mixer.bytes_sent = max(shadow.mixer.bytes_sent, state["bytes_sent"])
+        self._set_steps(state["steps"], what)
+
+    def _set_steps(self, steps: int | list[int], what: str) -> None:
+        self._threads.steps[:] = steps
+        self._channel.barrier(what)  # or a rank that steps could hear of the old counts
 
     def _report_checks(self) -> None:
-        if self._channel.is_first and self._stand_in.mixer.checks.at_rounding_floor:
+        if self._channel.is_first and self._shadow.mixer.checks.at_rounding_floor:
             self._warn_once(
                 "floor", "the wire's rounding outweighs the ranks' disagreement; use diff8 or fp32"
             )
-        if spoilt := self._stand_in.take_spoilt():
-            ranks = tuple(sorted(self._channel.job_ranks[rank] for rank in spoilt))
+        if not_finite := self._shadow.take_not_finite():
+            ranks = tuple(sorted(self._channel.job_ranks[rank] for rank in not_finite))
             raise averaging.not_finite(ranks, "parameters", "in an exchange")
 
     def _warn_once(self, topic: str, text: str) -> None:

@@ -1,4 +1,4 @@
-"""All ranks agree, or all say where they differ. Bad input on one rank never leaves the others waiting."""
+"""Collectives on control data. Bad input on one rank is raised on all, so that none is left waiting."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,7 +28,7 @@ class Difference(NamedTuple):
 
 
 class Agreement:
-    """Collectives on Python objects, on a private duplicate of a group. It needs no torch.
+    """Collectives on small Python values, on a private duplicate of a group. It needs no torch.
 
     All live ranks construct it and call its methods. `what` reads like "in step 12", and says in a timeout
     where the rank was waiting. With `survive`, dead ranks are left out.

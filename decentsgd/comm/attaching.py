@@ -1,4 +1,4 @@
-"""From what a user names, or from nothing, to a group."""
+"""Finds the Group for a communicator or process group that a user gives, or for the whole job."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from decentsgd.comm.mpi.launch import MpiLaunch
 from decentsgd.comm.torch_dist.launch import TorchLaunch
 from decentsgd.errors import InputError
 
-#: The first that claims a rank has it. MPI claims any.
+#: In the order in which they are tried. MPI is last, because it also serves a process that runs alone.
 LAUNCHES: tuple[type[Launch], ...] = (VirtualLaunch, TorchLaunch, MpiLaunch)
 
 

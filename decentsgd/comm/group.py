@@ -1,4 +1,4 @@
-"""The protocol that everything else stands on: a group of ranks that can pass messages. It needs no torch.
+"""A group of ranks that can pass messages, whichever launcher started them. It needs no torch.
 
 An implementation supplies `start`, `wait` and `split`. The other methods are built on those three, and an
 implementation overrides one only where it has a faster way.
@@ -59,10 +59,7 @@ class Transfer:
 
 
 class Vote(Protocol):
-    """A question in flight: did any rank say yes?"""
-
-    def advance(self) -> object:
-        """Let it progress, without blocking."""
+    """A logical or over the ranks that is started now and read later. It advances by itself meanwhile."""
 
     def result(self, what: str, timeout: float | None = None) -> bool: ...
 
@@ -166,7 +163,7 @@ class Group(ABC):
 
     def vote(self, flag: bool) -> Vote:
         """Start asking whether any rank says True. Its `result` must be read."""
-        return _PostalVote(self, flag, _VOTE_TAG)
+        return _ByteVote(self, flag, _VOTE_TAG)
 
     def combine(self, value: Any, function: Callable[[list[Any]], T], what: str) -> T:
         """`function` of all ranks' values, called once. Nothing is copied. Only `in_one_process`."""
@@ -231,8 +228,8 @@ class Group(ABC):
         return heard
 
 
-class Circular:
-    """Every rank sends every other one byte, so nothing has to be passed on while the ranks are busy."""
+class ByteAllgather:
+    """Every rank sends one byte straight to every other, so a busy rank has nothing to pass on."""
 
     def __init__(self, group: Group, byte: int, tag: int) -> None:
         self._group = group
@@ -248,10 +245,7 @@ class Circular:
         return [each[0] for each in self._bytes]
 
 
-class _PostalVote(Circular):
-    def advance(self) -> None:
-        pass
-
+class _ByteVote(ByteAllgather):
     def result(self, what: str, timeout: float | None = None) -> bool:
         return any(self.read(what, timeout))
 

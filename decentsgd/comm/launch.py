@@ -1,4 +1,4 @@
-"""How a rank was started, and what belongs to it for as long as it lives."""
+"""The interface of a launcher, and what launchers tell a process through its environment."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ _UNREAD = 64  # votes; a rank this far ahead of the slowest waits for it
 
 
 class Join:
-    """`uses_loss`: the rule acts otherwise in a step with a loss, so finished ranks must hear of those."""
+    """One `join()` block. If the rule `uses_loss`, a second vote tells finished ranks which steps have one."""
 
     def __init__(self, channel: Agreement, uses_loss: bool) -> None:
         self._channel, self._uses_loss = channel, uses_loss
@@ -27,8 +27,6 @@ class Join:
         self._votes.extend(map(self._channel.vote, [True] + [has_loss] * self._uses_loss))
         # A vote also tells of deaths, and all ranks must hear of those in the same step.
         self._read(0 if self._channel.survive else _UNREAD)
-        if self._votes:
-            self._votes[-1].advance()
 
     def keep_company(self, step: Callable[[float | None], None]) -> None:
         """Call `step` with its loss, for each step that another rank still takes."""

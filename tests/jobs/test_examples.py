@@ -1,11 +1,15 @@
-"""The examples, run as their docstrings say."""
+"""The examples. Those that need no launcher run on virtual ranks."""
 
 import json
 import re
+import runpy
 
 import pytest
 import torch
+from torch import nn
 
+import decentsgd
+import decentsgd.training
 from launching import ROOT, mpirun
 
 pytestmark = pytest.mark.any_mpi
@@ -50,21 +54,27 @@ def test_a_language_model_is_tuned_and_saved(tmp_path):
     assert model.lm_head.weight is model.transformer.wte.weight
 
 
-def test_a_rule_and_a_schedule_from_outside_the_package_train(tmp_path):
+def test_the_pipelines_saved_model_is_whole_tied_and_has_learned(tmp_path, monkeypatch):
+    program = runpy.run_path(str(ROOT / "examples/pipeline_gossip.py"))
+    monkeypatch.setattr("sys.argv", ["", "--out", str(tmp_path / "model.pt")])
+    decentsgd.simulate(lambda world: program["main"](), 4)
+    state = torch.load(tmp_path / "model.pt", weights_only=True)
+    assert torch.equal(state["0.weight"], state["4.weight"])
+
+    model = nn.Sequential(*(each if isinstance(each, nn.Module) else each() for each in program["layers"]()))
+    model.load_state_dict(state)
+    tokens = torch.tensor(
+        [[(start + stride * k) % 16 for k in range(9)] for start in range(16) for stride in (1, 2, 3)]
+    )
+    right = model(tokens[:, :-1]).argmax(-1) == tokens[:, 1:]
+    assert right[:, 1:].float().mean() > 0.9
+
+
+def test_a_rule_and_a_schedule_from_outside_the_package_train(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
     method = "--schedule examples.own_method:RandomPairs --algorithm examples.own_method:HeavyBall"
-    flags = [
-        *method.split(),
-        "--algorithm-option",
-        "beta=0.1",
-        "--model",
-        "mlp",
-        "--epochs",
-        1,
-        "--out",
-        tmp_path,
-    ]
-    job = mpirun(3, "-m", "decentsgd.train", *flags, cwd=ROOT)
-    assert job.returncode == 0, job.stderr
+    flags = f"{method} --algorithm-option beta=0.1 --model mlp --epochs 1 --virtual 3 --out"
+    assert decentsgd.training.run([*flags.split(), str(tmp_path)]) == 0
     metrics = json.loads((tmp_path / "metrics.jsonl").read_text())
     assert metrics["test_acc"] > 60
     assert metrics["bytes_sent"] == metrics["step"] * 2 * 648_010 * 4  # one pair a step

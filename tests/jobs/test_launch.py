@@ -20,7 +20,9 @@ def launch(*arguments, cwd, **variables):
 
 
 def test_it_trains(tmp_path):
-    done = launch("2", "--epochs", "1", "--batch-size", "100", "--out", "my run", cwd=tmp_path)
+    done = launch(
+        "2", "--model", "mlp", "--epochs", "1", "--batch-size", "500", "--out", "my run", cwd=tmp_path
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads((tmp_path / "my run" / "metrics.jsonl").read_text())["ranks"] == 2
 

@@ -50,10 +50,8 @@ def test_each_launcher_resumes_the_others_checkpoints_to_the_same_bits(tmp_path)
         "torchrun": lambda *outs: torchrun(3, tmp_path / "job.py", "--device cpu", *outs),
     }
     written, outs = [], []
-    for name in ("virtual", "mpirun", "torchrun", "virtual"):
-        copies = [
-            shutil.copytree(run, tmp_path / f"{run.name}-{name}") for run in written if run.name != name
-        ]
+    for name in launchers:
+        copies = [shutil.copytree(run, tmp_path / f"{run.name}-{name}") for run in written]
         for copy in copies:
             shutil.rmtree(toys.checkpoints(copy)[-1])
             (copy / "model.pt").unlink()

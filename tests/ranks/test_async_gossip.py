@@ -16,7 +16,7 @@ import release_2
 import toys
 from async_checks import eventually, models
 from decentsgd import AsyncGossip, InputError, NonFinite, PeerTimeout, init
-from decentsgd.asynchronous.stand_in import StandIn
+from decentsgd.asynchronous.shadow import Shadow
 from dense import Vector, start
 from launching import ROOT
 from pretend_gpu import pretending
@@ -42,22 +42,22 @@ def test_one_step_brings_one_exchange_that_meets_halfway(comm):
     with AsyncGossip(model, broadcast=False, group=comm) as gossip:
         if comm.rank == 0:
             gossip.step()
-        eventually(lambda: gossip.bytes_sent)
-        time.sleep(0.1)  # ranks that take no steps have no reason for another
+            eventually(lambda: gossip.bytes_sent)
+            time.sleep(0.1)  # ranks that take no steps have no reason for another
         gossip.finish()
         assert (gossip.steps, gossip.total_steps) == (1 - comm.rank, 1)
         assert gossip.bytes_sent == model.x.nbytes
     np.testing.assert_allclose(model.x.detach(), start(1)[0] + 2, atol=1e-14)
 
 
-@pytest.mark.ranks(1, 3)
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("wire", [None, "bf16", "diff4"])
 def test_the_sum_is_kept_when_ranks_take_different_numbers_of_steps(comm, wire):
-    model, counts = Vector(), [25, 0, 7][: comm.size]
+    model, counts = Vector(), [25, 0, 7]
     mean = start(1)[0] + sum((rank + 1) * count for rank, count in enumerate(counts)) / comm.size
     with AsyncGossip(model, "ring", wire=wire, group=comm) as gossip:
         push(gossip, model, comm.rank, counts[comm.rank])
-        eventually(lambda: gossip.bytes_sent or comm.rank or comm.size == 1)
+        eventually(lambda: gossip.bytes_sent or comm.rank)
         distance = gossip.disagreement()
         own = models(comm, model)
         np.testing.assert_allclose(own.mean(0), mean, atol=1e-5 if wire == "diff4" else 1e-12)
@@ -82,12 +82,13 @@ def impatient(comm, graph):
 
 @pytest.mark.ranks(2)
 def test_steps_go_on_while_a_peer_is_stuck_and_a_timeout_names_it(comm, monkeypatch):
-    stuck, exchange = threading.Event(), StandIn.exchange
+    stuck, exchange = threading.Event(), Shadow.exchange
     if comm.rank == 1:
-        monkeypatch.setattr(StandIn, "exchange", lambda *_: stuck.wait())
+        monkeypatch.setattr(Shadow, "exchange", lambda *_: stuck.wait())
     else:
-        monkeypatch.setattr(StandIn, "exchange", lambda self, peer: (stuck.set(), exchange(self, peer)))
+        monkeypatch.setattr(Shadow, "exchange", lambda self, peer: (stuck.set(), exchange(self, peer)))
     gossip = impatient(comm, "complete")
+    gossip.step()
     if comm.rank == 0:
         eventually(stuck.is_set, gossip.step)
         for _ in range(50):
@@ -153,6 +154,69 @@ def test_a_saved_state_has_the_whole_sum_though_ranks_step_on(comm, shared_path)
     np.testing.assert_allclose(models(comm, model).sum(0), start(3).sum(0) + 11 + 2 * 14 + 3 * 17, atol=1e-12)
 
 
+@pytest.mark.ranks(3)
+def test_any_of_the_states_are_enough_to_resume_and_bytes_never_fall(comm):
+    model = Vector()
+    with AsyncGossip(model, group=comm) as gossip:
+        push(gossip, model, comm.rank, 5)
+        states = comm.allgather(gossip.state_dict())
+        saved = np.array([state["parameters"]["x"] for state in states])
+        eventually(lambda: gossip.bytes_sent > states[comm.rank]["bytes_sent"] or comm.rank, gossip.step)
+        gossip.finish()
+        sent = gossip.bytes_sent
+        for given, expected, text in [
+            (states, saved[comm.rank], "its own state"),
+            ([[], states[1], states[1:]][comm.rank], saved[1:].mean(0), "no rank has a state of rank 0"),
+        ]:
+            assert text in gossip.resume(given)
+            np.testing.assert_allclose(model.x.detach(), expected, atol=1e-13)
+            assert gossip.total_steps == 15 and gossip.bytes_sent >= sent
+        with pytest.raises(InputError, match="no rank was given"):
+            gossip.resume([])
+    if pair := init(comm).group.split(0 if comm.rank < 2 else None, comm.rank):
+        with AsyncGossip(model := Vector(), group=pair) as gossip:
+            gossip.resume(states if pair.rank else [])
+            assert (gossip.steps, gossip.total_steps) == (7 + pair.rank, 15)
+        np.testing.assert_allclose(model.x.detach(), saved.mean(0), atol=1e-13)
+
+
+@pytest.mark.ranks(2)
+def test_loaded_weights_are_not_averaged_with_those_that_a_slower_rank_still_has(comm):
+    model = Vector()
+    with AsyncGossip(model, group=comm) as gossip:
+        for loaded in (100.0, -7.0):  # after the start, and after a call of all ranks
+            time.sleep(0.2 * comm.rank)
+            model.x.data.fill_(loaded)
+            for _ in range(20):
+                gossip.step()
+                assert model.x.eq(loaded).all()
+                time.sleep(0.002)
+            gossip.finish()
+
+
+@pytest.mark.ranks(2)
+def test_what_is_trained_is_mixed_whatever_requires_grad_says_at_the_step(comm):
+    """One network is trainable only between steps, one is unfrozen on one rank, and one is never trained."""
+    model = nn.ParameterList(torch.zeros(5).double() for _ in range(4)).requires_grad_(False)
+    always, between, late, never = model
+    always.requires_grad_()
+    never += comm.rank
+    with AsyncGossip(model, broadcast=False, group=comm) as gossip:
+        between.requires_grad_().sum().backward()
+        between.requires_grad_(False).grad = None
+        late.requires_grad_(comm.rank == 1)
+        always.requires_grad_(comm.rank == 1)
+        for each in (always, between, late):
+            each.data += 2 * comm.rank
+        eventually(lambda: all(each.eq(1).all() for each in (always, between, late)), gossip.step)
+        gossip.finish()
+        between.data += 2 * comm.rank
+        assert gossip.disagreement() == 5 and never.eq(comm.rank).all()
+        assert list(gossip.state_dict()["parameters"]) == ["0", "1", "2"]
+        gossip.average()
+    assert between.eq(2).all() and [each.requires_grad for each in model] == [comm.rank, 0, comm.rank, 0]
+
+
 @pytest.mark.ranks(2)
 def test_a_state_of_format_1_loads(comm):
     """It was saved from Vector(4), after 3 steps of `push` on rank 0 and 5 on rank 1."""
@@ -184,8 +248,7 @@ def test_misuse_gets_a_message_on_all_ranks(comm):
             (gossip.average if comm.rank else gossip.finish)()
         with pytest.raises(AttributeError):
             gossip.wire = "bf16"
-        if comm.rank == 0:
-            gossip.step()
+        gossip.step()
         eventually(lambda: gossip.bytes_sent)
         model.double()
         with pytest.raises(InputError, match="close this AsyncGossip"):

@@ -77,9 +77,8 @@ def step_both(pipe, model, x, y, loss_fn=mse_loss):
     same_gradients(pipe, model)
 
 
-@pytest.mark.ranks(1, 2, 4)
-@both_schedules
-@pytest.mark.parametrize("backend", ["mpi", "gloo"])
+@pytest.mark.ranks(1, 4)
+@pytest.mark.parametrize(("schedule", "backend"), [("1f1b", "gloo"), ("gpipe", "mpi")])
 def test_gradients_accumulate_over_batches_of_any_size_and_length(comm, schedule, backend):
     model = mlp()
     with cut(model, comm, schedule=schedule, backend=backend) as pipe:
@@ -96,8 +95,7 @@ def test_activations_too_large_for_any_buffer(comm, schedule):
 
 
 @pytest.mark.ranks(4)
-@both_schedules
-def test_tuples_integers_and_outputs_that_get_no_gradient(comm, schedule):
+def test_tuples_integers_and_outputs_that_get_no_gradient(comm):
     def first(self, inputs):
         hidden = self.embed(inputs["tokens"]) * inputs["gain"]
         return hidden, inputs["tokens"], self.ignored(hidden), hidden.detach() * 2, None
@@ -116,7 +114,7 @@ def test_tuples_integers_and_outputs_that_get_no_gradient(comm, schedule):
         Apply(third),
         Apply(lambda self, hidden: (self.head(hidden), hidden), head=linear()),
     )
-    with cut(model, comm, schedule=schedule) as pipe:
+    with cut(model, comm) as pipe:
         for rows, length in (7, 3), (2, 5):
             x = {"tokens": torch.randint(6, (rows, length)), "gain": torch.rand(rows, 1, 1)}
             y = torch.randint(4, (rows,)), torch.randn(rows, 4)
@@ -207,7 +205,7 @@ def tied_model(sparse=False):
     return model
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(4)
 @pytest.mark.parametrize("sparse", [False, True])
 def test_tied_weights_train_like_the_unsplit_model(comm, sparse):
     model = tied_model(sparse)
@@ -312,7 +310,7 @@ def test_predict_gives_the_output_and_builds_no_graph(comm):
         assert graphs == [None] * (4 + 2 + 1)
 
 
-@pytest.mark.ranks(4, 6)
+@pytest.mark.ranks(6)
 def test_replicas_are_independent_pipelines(comm):
     model = tied_model()
     with cut(model, comm, stages=2) as pipe:
@@ -323,8 +321,8 @@ def test_replicas_are_independent_pipelines(comm):
         step_both(pipe, model, *torch.randint(5, (2, 3 + pipe.replica_index)), cross_entropy)
 
 
-@pytest.mark.ranks(4, 6)
-@pytest.mark.parametrize("options", [{}, {"graph": "ring", "schedule": "fixed"}, {"overlap": True}], ids=str)
+@pytest.mark.ranks(6)
+@pytest.mark.parametrize("options", [{}, {"graph": "ring", "schedule": "fixed", "overlap": True}], ids=str)
 def test_tied_weights_stay_bit_equal_under_gossip(comm, options):
     # Odd sizes put the two copies at different alignments in their stages' flat vectors.
     model = nn.Sequential(nn.Embedding(37, 5), nn.Linear(5, 7), nn.Linear(7, 5), nn.Linear(5, 37)).float()

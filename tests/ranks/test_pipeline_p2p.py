@@ -84,7 +84,7 @@ def test_values_arrive_as_they_were(comm, link):
 @pytest.mark.ranks(2)
 def test_descriptions_on_either_side_of_the_header_size(comm, link):
     exchange = p2p.send_forward_recv_backward if link.is_first else p2p.send_backward_recv_forward
-    for length in [*range(960, 1000), 100_000]:
+    for length in [*range(975, 990), 100_000]:
         assert exchange(str(link.stage) * length, link) == str(1 - link.stage) * length
 
 

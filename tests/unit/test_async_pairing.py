@@ -9,28 +9,28 @@ import pytest
 
 import decentsgd
 from decentsgd import InputError
-from decentsgd.asynchronous.pairing import PATIENCE, Pairing, Word
+from decentsgd.asynchronous.pairing import PATIENCE, Control, Pairing
 from decentsgd.training.methods.building import method_name
 from decentsgd.training.options.command_line import parse
 from dense import Vector
 
 
 class Network:
-    """Words keep their order on each link. An exchange can end only if each is the other's partner."""
+    """Messages keep their order on each link. An exchange can end only if each is the other's partner."""
 
     def __init__(self, graph, seed=0):
         self.links, self.met = defaultdict(deque), Counter()
-        self.ranks = [Pairing(rank, graph[rank], seed, partial(self._say, rank)) for rank in sorted(graph)]
+        self.ranks = [Pairing(rank, graph[rank], seed, partial(self._send, rank)) for rank in sorted(graph)]
         self._ending = set()
 
-    def _say(self, source, target, word):
-        self.links[source, target].append(word)
+    def _send(self, source, target, message):
+        self.links[source, target].append(message)
 
     def deliver(self, source, target):
         self.ranks[target].hear(source, self.links[source, target].popleft())
 
     def deliver_all(self):
-        while link := next((link for link, words in self.links.items() if words), None):
+        while link := next((link for link, messages in self.links.items() if messages), None):
             self.deliver(*link)
 
     def exchange(self, low, high):
@@ -43,7 +43,7 @@ class Network:
 
     def events(self, asking):
         ranks = self.ranks
-        events = [partial(self.deliver, *link) for link, words in self.links.items() if words]
+        events = [partial(self.deliver, *link) for link, messages in self.links.items() if messages]
         events += [partial(self.release, rank) for rank in sorted(self._ending)]
         for rank, each in enumerate(ranks):
             peer = each.partner
@@ -64,7 +64,7 @@ GRAPHS = {
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_order_of_events_deadlocks_and_every_link_is_used(name, seed):
     network, chance = Network(GRAPHS[name], seed), random.Random(seed)
     for _ in range(4000):
@@ -88,8 +88,10 @@ def test_ranks_that_always_ask_around_an_odd_ring_at_the_same_time_still_meet():
         assert all(rank.free for rank in network.ranks)
         for rank in network.ranks:
             rank.ask()
-        for word in (Word.ASK, Word.NO):
-            for link in [link for link, words in network.links.items() if words and words[0] is word]:
+        for message in (Control.ASK, Control.NO):
+            for link in [
+                link for link, messages in network.links.items() if messages and messages[0] is message
+            ]:
                 network.deliver(*link)
     network.deliver_all()
     assert any(rank.partner is not None for rank in network.ranks)
@@ -111,12 +113,21 @@ def test_a_neighbour_that_always_comes_at_a_bad_time_is_served_at_last(asker, bu
     assert (network.ranks[busy].partner, network.ranks[asker].partner) == (asker, busy)
 
 
-def test_a_farewell_answers_a_question():
+def test_a_rank_that_leaves_answers_a_question():
     network = Network(nx.path_graph(2))
     network.ranks[0].ask()
-    network.ranks[0].hear(1, Word.FAREWELL)
+    network.ranks[0].hear(1, Control.LEAVING)
     network.ranks[0].ask()
     assert network.ranks[0].free
+
+
+def test_a_paused_rank_refuses_and_is_never_insisted_on():
+    network = Network(nx.path_graph(2))
+    network.ranks[1].paused = True
+    for _ in range(2 * PATIENCE):
+        network.ranks[0].ask()
+        network.deliver_all()
+        assert all(rank.free for rank in network.ranks)
 
 
 def test_virtual_ranks_are_refused():

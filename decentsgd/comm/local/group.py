@@ -12,7 +12,7 @@ import torch
 
 from decentsgd.comm import serialization
 from decentsgd.comm.group import TIMEOUT_S, Group, Memory, Message, Transfer, ranks_by_colour
-from decentsgd.comm.local.turns import Turns
+from decentsgd.comm.local.scheduler import Scheduler
 from decentsgd.comm.worker import Worker
 
 T = TypeVar("T")
@@ -26,48 +26,45 @@ class LocalTransfer(Transfer):
         return self.complete
 
 
-class _Meeting:
+class _Collective:
     """One collective call. The last rank to arrive works out its outcome."""
 
-    def __init__(self, room: Room, function: Callable[[list[Any]], Any]) -> None:
-        self._room, self._function = room, function
+    def __init__(self, shared: SharedState, function: Callable[[list[Any]], Any]) -> None:
+        self._shared, self._function = shared, function
         self._values: dict[int, Any] = {}
         self._outcome: Future[Any] = Future()
 
     def arrive(self, rank: int, value: Any) -> bool:
         self._values[rank] = value
-        if len(self._values) < len(self._room.job_ranks):
+        if len(self._values) < len(self._shared.job_ranks):
             return False
         try:
             self._outcome.set_result(self._function([value for _, value in sorted(self._values.items())]))
         except Exception as error:
             self._outcome.set_exception(error)
-        self._room.turns.tidy()
-        for job_rank in self._room.job_ranks:
-            self._room.turns.wake(job_rank)
+        self._shared.scheduler.trim_memory()
+        for job_rank in self._shared.job_ranks:
+            self._shared.scheduler.wake(job_rank)
         return True
 
-    def advance(self) -> None:
-        pass
-
     def result(self, what: str, timeout: float | None = None) -> Any:
-        ranks = self._room.job_ranks
-        self._room.turns.wait_until(
+        ranks = self._shared.job_ranks
+        self._shared.scheduler.wait_until(
             self._outcome.done, lambda: ((r for k, r in enumerate(ranks) if k not in self._values), what)
         )
         return self._outcome.result()
 
 
-class Room:
+class SharedState:
     """What the ranks of one group share."""
 
-    def __init__(self, turns: Turns, job_ranks: Sequence[int]) -> None:
-        self.turns = turns
+    def __init__(self, scheduler: Scheduler, job_ranks: Sequence[int]) -> None:
+        self.scheduler = scheduler
         self.job_ranks = job_ranks
         self.members = list(range(len(job_ranks)))
         #: By (source, target, tag): the sends that no receive has met, or else the receives.
-        self.unmet: dict[tuple[int, int, int], deque[LocalTransfer]] = {}
-        self.meetings: dict[tuple[str, int], _Meeting] = {}
+        self.unmatched: dict[tuple[int, int, int], deque[LocalTransfer]] = {}
+        self.collectives: dict[tuple[str, int], _Collective] = {}
 
 
 class LocalGroup(Group):
@@ -76,9 +73,9 @@ class LocalGroup(Group):
     description = "on virtual ranks"
     in_one_process = True
 
-    def __init__(self, room: Room, rank: int, timeout: float = TIMEOUT_S) -> None:
-        super().__init__(rank, room.job_ranks, timeout)
-        self._room = room
+    def __init__(self, shared: SharedState, rank: int, timeout: float = TIMEOUT_S) -> None:
+        super().__init__(rank, shared.job_ranks, timeout)
+        self._shared = shared
         self._calls: Counter[str] = Counter()
 
     def start(self, messages: Sequence[Message]) -> list[LocalTransfer]:
@@ -86,23 +83,23 @@ class LocalGroup(Group):
         for transfer in transfers:
             _, peer, tag, outgoing = transfer.message
             key = (self.rank, peer, tag) if outgoing else (peer, self.rank, tag)
-            queue = self._room.unmet.get(key)
+            queue = self._shared.unmatched.get(key)
             if queue is None or queue[0].message.outgoing == outgoing:
-                self._room.unmet.setdefault(key, deque()).append(transfer)
+                self._shared.unmatched.setdefault(key, deque()).append(transfer)
                 continue
             theirs = queue.popleft()
             if not queue:
-                del self._room.unmet[key]
+                del self._shared.unmatched[key]
             send, receive = (transfer, theirs) if outgoing else (theirs, transfer)
             receive.fits = _copy(send.message.memory, receive.message.memory)
             send.complete = receive.complete = True
-            self._room.turns.wake(self.job_ranks[peer])
+            self._shared.scheduler.wake(self.job_ranks[peer])
         return transfers
 
     def wait(self, transfers: Sequence[LocalTransfer], what: str, timeout: float | None = None) -> None:
         for transfer in transfers:
             if not transfer.complete:
-                self._room.turns.wait_until(
+                self._shared.scheduler.wait_until(
                     transfer.done,
                     lambda: ((self.job_ranks[t.peer] for t in transfers if not t.complete), what),
                 )
@@ -110,34 +107,34 @@ class LocalGroup(Group):
                 raise self.size_mismatch(transfer.message)
 
     def split(self, colour: int | None, key: int) -> LocalGroup | None:
-        def furnish(choices: list[tuple[int | None, int]]) -> dict[int, tuple[Room, int]]:
-            places: dict[int, tuple[Room, int]] = {}
+        def make_groups(choices: list[tuple[int | None, int]]) -> dict[int, tuple[SharedState, int]]:
+            places: dict[int, tuple[SharedState, int]] = {}
             for ranks in ranks_by_colour(choices).values():
-                room = Room(self._room.turns, [self.job_ranks[rank] for rank in ranks])
-                places |= {rank: (room, place) for place, rank in enumerate(ranks)}
+                shared = SharedState(self._shared.scheduler, [self.job_ranks[rank] for rank in ranks])
+                places |= {rank: (shared, place) for place, rank in enumerate(ranks)}
             return places
 
-        room, rank = self._attend("split", (colour, key), furnish).result("at start-up")[self.rank]
-        return None if colour is None else LocalGroup(room, rank, self.timeout)
+        shared, rank = self._enter("split", (colour, key), make_groups).result("at start-up")[self.rank]
+        return None if colour is None else LocalGroup(shared, rank, self.timeout)
 
     @property
     def members(self) -> list[int]:
-        return self._room.members
+        return self._shared.members
 
     def host_ranks(self) -> list[int]:
-        return self._room.members
+        return self._shared.members
 
     def takes_cuda(self) -> bool:
         return True
 
     def worker(self) -> Worker:
-        return _TurnTakingWorker(self._room.turns, self.job_ranks[self.rank])
+        return _ScheduledWorker(self._shared.scheduler, self.job_ranks[self.rank])
 
-    def vote(self, flag: bool) -> _Meeting:
-        return self._attend("vote", flag, any)
+    def vote(self, flag: bool) -> _Collective:
+        return self._enter("vote", flag, any)
 
     def combine(self, value: Any, function: Callable[[list[Any]], T], what: str) -> T:
-        return self._attend("combine", value, function).result(what)
+        return self._enter("combine", value, function).result(what)
 
     def gather_live(self, value: T, what: str, timeout: float | None = None) -> dict[int, T]:
         """Values are decoded once, as between real ranks. Pickle only copies the result, which is quicker."""
@@ -145,26 +142,26 @@ class LocalGroup(Group):
         def repack(messages: list[bytes]) -> bytes:
             return pickle.dumps(dict(enumerate(map(serialization.decode, messages))))
 
-        return pickle.loads(self._attend("gather", serialization.encode(value), repack).result(what))
+        return pickle.loads(self._enter("gather", serialization.encode(value), repack).result(what))
 
     def _gather_bytes(self, mine: bytes, what: str, timeout: float | None, bounded: bool) -> dict[int, bytes]:
-        return self._attend("bytes", mine, lambda messages: dict(enumerate(messages))).result(what)
+        return self._enter("bytes", mine, lambda messages: dict(enumerate(messages))).result(what)
 
-    def _attend(self, kind: str, value: Any, function: Callable[[list[Any]], Any]) -> _Meeting:
+    def _enter(self, kind: str, value: Any, function: Callable[[list[Any]], Any]) -> _Collective:
         self._calls[kind] += 1
-        meetings, key = self._room.meetings, (kind, self._calls[kind])
-        meeting = meetings[key] = meetings.get(key) or _Meeting(self._room, function)
-        if meeting.arrive(self.rank, value):
-            del meetings[key]
-        return meeting
+        collectives, key = self._shared.collectives, (kind, self._calls[kind])
+        collective = collectives[key] = collectives.get(key) or _Collective(self._shared, function)
+        if collective.arrive(self.rank, value):
+            del collectives[key]
+        return collective
 
 
-class _TurnTakingWorker(Worker):
-    def __init__(self, turns: Turns, rank: int) -> None:
-        self._turns, self._rank = turns, rank
+class _ScheduledWorker(Worker):
+    def __init__(self, scheduler: Scheduler, rank: int) -> None:
+        self._scheduler, self._rank = scheduler, rank
         self._jobs: deque[tuple[Callable[[], None], Future[None]]] = deque()
         self._closed = False
-        turns.spawn(rank, self._serve)
+        scheduler.spawn(rank, self._serve)
 
     def submit(self, job: Callable[[], None]) -> Future[None]:
         future: Future[None] = Future()
@@ -177,10 +174,10 @@ class _TurnTakingWorker(Worker):
         future.result()
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
-        self._turns.wait_until(condition, None)
+        self._scheduler.wait_until(condition, None)
 
     def notify(self) -> None:
-        self._turns.wake(self._rank)
+        self._scheduler.wake(self._rank)
 
     def close(self) -> None:
         self._closed = True

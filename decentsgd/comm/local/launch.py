@@ -28,20 +28,20 @@ class VirtualLaunch(Launch):
 
 def run_virtual(program: Callable[[], T], ranks: int) -> list[T | None]:
     """Each rank's result. One that exits with code 0 gives None."""
-    from decentsgd.comm.local.group import LocalGroup, Room
-    from decentsgd.comm.local.turns import Turns
+    from decentsgd.comm.local.group import LocalGroup, SharedState
+    from decentsgd.comm.local.scheduler import Scheduler
 
-    turns = Turns(ranks)
-    room = Room(turns, range(ranks))
+    scheduler = Scheduler(ranks)
+    shared = SharedState(scheduler, range(ranks))
     results: list[T | None] = [None] * ranks
 
     def as_rank(rank: int) -> None:
-        _thread.launch = VirtualLaunch(LocalGroup(room, rank))
+        _thread.launch = VirtualLaunch(LocalGroup(shared, rank))
         try:
             results[rank] = program()
         except SystemExit as leaving:
             if leaving.code:
                 raise
 
-    turns.play(as_rank)
+    scheduler.run(as_rank)
     return results

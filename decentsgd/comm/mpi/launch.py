@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from decentsgd.comm.launch import Launch
-from decentsgd.comm.mpi.ending import ExitHandler
+from decentsgd.comm.mpi.exiting import ExitHandler
 from decentsgd.comm.mpi.group import MpiGroup
 from decentsgd.comm.mpi.library import load_mpi
 from decentsgd.comm.mpi.waiting import Waiter

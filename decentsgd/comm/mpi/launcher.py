@@ -1,4 +1,4 @@
-"""The mpirun that started this rank, and ending it where it would not end by itself."""
+"""Finds the mpirun that started this rank, and kills it if it hangs after the job has failed."""
 
 import contextlib
 import os

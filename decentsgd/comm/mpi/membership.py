@@ -12,7 +12,7 @@ from decentsgd.comm.mpi.waiting import Waiter
 
 
 class MpiVote:
-    """A question in flight: did any rank say yes?"""
+    """A Vote as an MPI all-reduce, or as an agreement in a group that survives deaths."""
 
     def __init__(self, owner: Membership, flag: bool, timeout: float) -> None:
         MPI = load_mpi()
@@ -68,7 +68,7 @@ class Membership:
         """A vote advances only while all ranks call MPI, so a thread polls it, or else it is settled at once.
 
         Otherwise a rank that waits for its GPU could hold up the vote that its partner is waiting for. Ranks
-        that survive deaths read each vote in the same step, and so need neither.
+        that survive deaths all read a vote in the same step, and so need neither.
         """
         if self.survive and self._latest is not None:  # it may yet replace the communicator
             self._latest.result("to agree on who is alive")

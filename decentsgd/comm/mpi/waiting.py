@@ -5,8 +5,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection
+from typing import Protocol
 
-from decentsgd.comm.group import Vote, exit_message, timeout_message
+from decentsgd.comm.group import exit_message, timeout_message
 from decentsgd.comm.mpi.library import load_mpi
 from decentsgd.comm.mpi.roll_call import RollCall
 from decentsgd.errors import PeerTimeout
@@ -20,13 +21,18 @@ _NOTE_S = 60.0  # a wait for a peer speaks up after this, or after a tenth of a 
 _log = logging.getLogger("decentsgd")
 
 
+class _Request(Protocol):
+    def advance(self) -> bool:
+        """Poll once, and return whether it is over."""
+
+
 class Waiter:
     """Does all of one rank's waiting. Once it has a roll call, a timeout names the rank at fault."""
 
     def __init__(self) -> None:
         self.roll_call: RollCall | None = None
         #: MPI still writes to a vote that nobody reads, and under ULFM Finalize hangs while one is open.
-        self.open_votes: set[Vote] = set()
+        self.open_votes: set[_Request] = set()
         #: Requests that MPI never completed, with the memory that it may still use.
         self.abandoned: list[object] = []
         #: Called while a wait is past half its timeout.

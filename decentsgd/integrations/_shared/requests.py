@@ -4,7 +4,7 @@ from collections import deque
 from functools import reduce
 from operator import and_, or_
 
-from decentsgd.comm.group import Circular, Group
+from decentsgd.comm.group import ByteAllgather, Group
 
 LAG_STEPS = 16
 _WHAT = "to settle what the callbacks asked for"
@@ -18,7 +18,7 @@ class Requests:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._unread: deque[Circular] = deque()
+        self._unread: deque[ByteAllgather] = deque()
 
     def settle(self, asked: int, meeting: bool = False) -> int:
         """What all ranks do now. All call it equally often, and agree on whether this is a `meeting`.
@@ -26,7 +26,7 @@ class Requests:
         What all asked for is granted at once. What only some did is granted when the ranks next meet,
         and at the latest `LAG_STEPS` calls later.
         """
-        self._unread.append(latest := Circular(self._group, asked, tag=0))
+        self._unread.append(latest := ByteAllgather(self._group, asked, tag=0))
         meeting = meeting or bool(asked and reduce(and_, latest.read(_WHAT)))
         granted = 0
         while len(self._unread) > (0 if meeting else LAG_STEPS):

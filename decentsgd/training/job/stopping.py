@@ -20,8 +20,6 @@ class StopVote:
 
     def after_step(self, step: int, wish: bool) -> bool:
         if step % self._period:
-            if self._open is not None:
-                self._open.advance()  # a silent step makes no other call that would
             return False
         if self.finish(f"in step {step}"):
             return True

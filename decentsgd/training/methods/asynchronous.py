@@ -9,15 +9,14 @@ class CountedGossip(AsyncGossip):
     @property
     def awaited(self) -> bool:
         """Whether another rank has begun a collective call."""
-        return bool(self._courier.waiting)
+        return bool(self._threads.waiting)
 
     @property
     def steps_by_rank(self) -> list[int]:
         """Exact, and equal on all ranks, from a collective call until any rank's next step."""
-        return self._courier.steps.tolist()
+        return self._threads.steps.tolist()
 
     def count_from(self, step: int) -> None:
         """Credit each rank with the steps that other ranks took before. Collective, and before any step."""
         self._meet("count_from()")
-        self._courier.steps[:] = step
-        self._start_anew("at start-up")
+        self._set_steps(step, "at start-up")

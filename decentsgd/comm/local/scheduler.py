@@ -17,7 +17,7 @@ from decentsgd.errors import InputError, PeerTimeout
 from decentsgd.formatting import name_ranks
 
 _SHOWN_WAITS = 8
-_TIDY_S = 0.1
+_TRIM_S = 0.1
 _UNWIND_S = 2.0  # how long an interrupted simulation waits for the rank that is computing
 
 _libc = ctypes.CDLL(None)
@@ -30,7 +30,7 @@ class _Abandoned(BaseException):
     """Unwinds a rank whose simulation has ended."""
 
 
-class _Player:
+class _Task:
     """One thread of a rank: its program, or a worker."""
 
     def __init__(self, rank: int) -> None:
@@ -41,10 +41,10 @@ class _Player:
         self.gate.acquire()
 
 
-class Turns:
+class Scheduler:
     def __init__(self, ranks: int) -> None:
-        self._players: list[list[_Player]] = [[] for _ in range(ranks)]
-        self._ready: deque[_Player] = deque()
+        self._tasks: list[list[_Task]] = [[] for _ in range(ranks)]
+        self._ready: deque[_Task] = deque()
         self._unfinished = set(range(ranks))
         self._own = threading.local()
         self._ending = False
@@ -53,19 +53,19 @@ class Turns:
         self._threads: list[threading.Thread] = []
         self._random: list[RandomState] = []
         self._random_of: int | None = None
-        self._next_tidying = time.monotonic() + _TIDY_S
+        self._next_trim = time.monotonic() + _TRIM_S
 
-    def play(self, program: Callable[[int], None]) -> None:
+    def run(self, program: Callable[[int], None]) -> None:
         """Call `program(rank)` for each rank, and raise the first exception of any."""
         callers = RandomState.current()
         try:
-            self._random = [RandomState.first_of(rank) for rank in range(len(self._players))]
+            self._random = [RandomState.first_of(rank) for rank in range(len(self._tasks))]
             try:
-                for rank in range(len(self._players)):
-                    self.spawn(rank, lambda rank=rank: self._see_through(program, rank))  # type: ignore[misc]
+                for rank in range(len(self._tasks)):
+                    self.spawn(rank, lambda rank=rank: self._run_program(program, rank))  # type: ignore[misc]
             except InputError as error:
                 self._end(error)
-            self._hand_over()
+            self._switch()
             while not self._over.wait(0.02):  # only the main thread runs signal handlers, so it has to wake
                 pass
             for thread in self._threads:
@@ -78,8 +78,8 @@ class Turns:
             raise self._failure
 
     def spawn(self, rank: int, function: Callable[[], None]) -> None:
-        player = _Player(rank)
-        thread = threading.Thread(target=self._run, args=(player, function), name=f"rank {rank}", daemon=True)
+        task = _Task(rank)
+        thread = threading.Thread(target=self._run, args=(task, function), name=f"rank {rank}", daemon=True)
         try:
             thread.start()
         except RuntimeError as error:
@@ -88,84 +88,84 @@ class Turns:
                 "use fewer ranks, or raise the limits on threads and virtual memory"
             ) from error
         self._threads.append(thread)
-        self._players[rank].append(player)
-        self._ready.append(player)
+        self._tasks[rank].append(task)
+        self._ready.append(task)
 
     def wait_until(self, condition: Callable[[], bool], reason: Reason) -> None:
         """Let others run until `condition` holds. Whoever makes it true must `wake` this rank."""
         while not condition():
             if self._ending:
                 raise _Abandoned
-            player: _Player | None = getattr(self._own, "player", None)
-            if player is None:
+            task: _Task | None = getattr(self._own, "task", None)
+            if task is None:
                 raise InputError("a virtual rank can talk only from the thread that simulate() gave it")
-            player.blocked, player.reason = True, reason
-            self._hand_over()
-            player.gate.acquire()
+            task.blocked, task.reason = True, reason
+            self._switch()
+            task.gate.acquire()
 
     def wake(self, rank: int) -> None:
-        for player in self._players[rank]:
-            if player.blocked:
-                player.blocked = False
-                self._ready.append(player)
+        for task in self._tasks[rank]:
+            if task.blocked:
+                task.blocked = False
+                self._ready.append(task)
 
-    def tidy(self) -> None:
+    def trim_memory(self) -> None:
         """Give freed memory back to the system, now and then.
 
         glibc cannot reuse a freed tensor's memory for another of the same size and alignment, so each copy
         that all ranks make of their models, as for an evaluation, would add to the process for good.
         """
-        if time.monotonic() > self._next_tidying and hasattr(_libc, "malloc_trim"):
+        if time.monotonic() > self._next_trim and hasattr(_libc, "malloc_trim"):
             _libc.malloc_trim(0)
-            self._next_tidying = time.monotonic() + _TIDY_S
+            self._next_trim = time.monotonic() + _TRIM_S
 
-    def _see_through(self, program: Callable[[int], None], rank: int) -> None:
+    def _run_program(self, program: Callable[[int], None], rank: int) -> None:
         program(rank)
         self._unfinished.remove(rank)
 
-    def _run(self, player: _Player, function: Callable[[], None]) -> None:
-        self._own.player = player
-        player.gate.acquire()
+    def _run(self, task: _Task, function: Callable[[], None]) -> None:
+        self._own.task = task
+        task.gate.acquire()
         try:
             if not self._ending:
                 function()
         except BaseException as error:
             if not self._ending:
-                error.add_note(f"raised on rank {player.rank} of {len(self._players)} virtual ranks")
+                error.add_note(f"raised on rank {task.rank} of {len(self._tasks)} virtual ranks")
                 self._end(error)
         finally:
-            self._players[player.rank].remove(player)
-            self._hand_over()
+            self._tasks[task.rank].remove(task)
+            self._switch()
 
     def _end(self, failure: BaseException | None) -> None:
         self._ending, self._failure = True, failure
 
-    def _hand_over(self) -> None:
+    def _switch(self) -> None:
         if not self._ready:
             if not self._ending:
                 self._end(PeerTimeout(self._deadlock()) if self._unfinished else None)
-            for rank in range(len(self._players)):
+            for rank in range(len(self._tasks)):
                 self.wake(rank)
         if not self._ready:
             self._over.set()
             return
-        player = self._ready.popleft()
-        if player.rank != self._random_of and not self._ending:
+        task = self._ready.popleft()
+        if task.rank != self._random_of and not self._ending:
             if self._random_of is not None:
                 self._random[self._random_of] = RandomState.current()
-            self._random[player.rank].restore()
-            self._random_of = player.rank
-        player.gate.release()
+            self._random[task.rank].restore()
+            self._random_of = task.rank
+        task.gate.release()
 
     def _deadlock(self) -> str:
         waiting: dict[str, list[int]] = {}
-        for player in (player for players in self._players for player in players):
-            if player.reason is not None:
-                awaited, what = player.reason()
-                waiting.setdefault(f"for {name_ranks(awaited)} {what}", []).append(player.rank)
+        for task in (task for tasks in self._tasks for task in tasks):
+            if task.reason is not None:
+                awaited, what = task.reason()
+                waiting.setdefault(f"for {name_ranks(awaited)} {what}", []).append(task.rank)
         lines = [f"{name_ranks(r)} {'wait' if r[1:] else 'waits'} {why}" for why, r in waiting.items()]
         if len(lines) > _SHOWN_WAITS:
             lines[_SHOWN_WAITS:] = [f"and {len(lines) - _SHOWN_WAITS} more"]
-        if returned := set(range(len(self._players))) - self._unfinished:
+        if returned := set(range(len(self._tasks))) - self._unfinished:
             lines.append(f"{name_ranks(returned)} returned")
         return f"deadlock: {'; '.join(lines)}; {SAME_CALLS}"

@@ -78,13 +78,13 @@ class ExitHandler:
             self._end_job(1)
         if is_death(error):
             dead = ranks_in(load_mpi().COMM_WORLD, load_mpi().COMM_WORLD.Get_failed())
-            self._let_the_first_speak()
+            self._wait_for_rank_0()
             self._end_job(1, f"cannot go on: {name_ranks(dead) if dead else 'a rank'} died {_UNSURVIVABLE}")
         if isinstance(error, KeyboardInterrupt):
-            self._let_the_first_speak()
+            self._wait_for_rank_0()
             self._end_job(_INTERRUPTED, "was interrupted")
         if isinstance(error, InputError):
-            self._let_the_first_speak()
+            self._wait_for_rank_0()
             self._report(kind, error, trace)
             self._end_job(2, "was given bad input")
         self._report(kind, error, trace)
@@ -138,8 +138,8 @@ class ExitHandler:
         while [vote for vote in list(votes) if not vote.advance()] and time.monotonic() < deadline:
             time.sleep(0.005)
 
-    def _let_the_first_speak(self) -> None:
-        """For what hits all ranks alike. Sleep, but join in at once if another ends a fault-tolerant job."""
+    def _wait_for_rank_0(self) -> None:
+        """Give rank 0 time to report an error that all ranks have, so that it is printed once."""
         deadline = time.monotonic() + _GRACE_S * (self._rank > 0)
         while time.monotonic() < deadline:
             try:
