@@ -16,7 +16,7 @@ _UNREAD = 64  # votes; a rank this far ahead of the slowest waits for it
 
 
 class Join:
-    """One `join()` block. If the rule `uses_loss`, a second vote tells finished ranks which steps have one."""
+    """One block. If the rule `uses_loss`, a second vote tells finished ranks which steps have a loss."""
 
     def __init__(self, channel: Agreement, uses_loss: bool) -> None:
         self._channel, self._uses_loss = channel, uses_loss

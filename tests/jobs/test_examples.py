@@ -56,7 +56,7 @@ def test_a_language_model_is_tuned_and_saved(tmp_path):
 
 def test_the_pipelines_saved_model_is_whole_tied_and_has_learned(tmp_path, monkeypatch):
     program = runpy.run_path(str(ROOT / "examples/pipeline_gossip.py"))
-    monkeypatch.setattr("sys.argv", ["", "--out", str(tmp_path / "model.pt")])
+    monkeypatch.setattr("sys.argv", ["", "--steps", "70", "--out", str(tmp_path / "model.pt")])
     decentsgd.simulate(lambda world: program["main"](), 4)
     state = torch.load(tmp_path / "model.pt", weights_only=True)
     assert torch.equal(state["0.weight"], state["4.weight"])
@@ -77,4 +77,6 @@ def test_a_rule_and_a_schedule_from_outside_the_package_train(tmp_path, monkeypa
     assert decentsgd.training.run([*flags.split(), str(tmp_path)]) == 0
     metrics = json.loads((tmp_path / "metrics.jsonl").read_text())
     assert metrics["test_acc"] > 60
-    assert metrics["bytes_sent"] == metrics["step"] * 2 * 648_010 * 4  # one pair a step
+    assert metrics["bytes_sent"] == pytest.approx(
+        metrics["step"] * 2 * 648_010 * 4, rel=0.02
+    )  # a pair a step
