@@ -32,6 +32,7 @@ from decentsgd.profiling.links import MOST_EDGES, measure_links, node_ranks, sav
 from decentsgd.profiling.network import profile_network
 from decentsgd.profiling.partitioner import partition
 from decentsgd.profiling.plan import Plan
+from decentsgd.profiling.plan_file import read_plan
 from decentsgd.profiling.step import is_sequential
 from decentsgd.profiling.summary import links_summary, summary
 from decentsgd.world import World, init, leave
@@ -65,6 +66,13 @@ def _check(options: Namespace, ranks: int, nodes: int) -> nx.Graph | None:
     """Returns the graph whose edges are to be measured."""
     for path in filter(None, (options.out, options.plot, _links_path(options))):
         _check_writable(Path(path))
+    if os.path.isfile(options.out) and os.path.getsize(options.out):
+        try:
+            read_plan(options.out)
+        except InputError:
+            raise InputError(
+                f"{options.out} is there already and is not a plan; remove it, or choose another --out"
+            ) from None
     if options.plot:
         figure.check_format(options.plot)
     if ranks == 1:

@@ -1,6 +1,7 @@
 """The command line of `python -m decentsgd.report`."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,7 +31,8 @@ def main(argv: Sequence[str]) -> int:
 
 def check_flags(flags: Sequence[str]) -> None:
     """Raise InputError for what is wrong whatever the runs are."""
-    if _parser(add_help=False).parse_args([*flags, "RUN"]).plot:
+    _check_outputs(asked := _parser(add_help=False).parse_args([*flags, "RUN"]))
+    if asked.plot:
         pyplot()
 
 
@@ -71,6 +73,7 @@ def _axes(word: str) -> list[Axis]:
 def _report(asked: argparse.Namespace) -> None:
     if asked.plot is None and (asked.scale or asked.legend):
         raise InputError(f"--{'scale' if asked.scale else 'legend'} has no effect without --plot")
+    _check_outputs(asked)
     runs = [read_run(run) for folder in asked.runs for run in runs_in(folder)]
     for path, numbers in (damage for run in runs for damage in run.damaged_lines.items()):
         print(
@@ -90,6 +93,18 @@ def _report(asked: argparse.Namespace) -> None:
             raise InputError("there is nothing to plot until a run has been evaluated")
         save_figure(curves.draw(started, view, asked.scale or "auto", asked.legend or "both"), asked.plot)
         print(f"wrote {asked.plot}")
+
+
+def _check_outputs(asked: argparse.Namespace) -> None:
+    """A table replaces only an earlier table, and not a run's log or the paper that is to include it."""
+    paths = [os.path.realpath(path) for path in (asked.csv, asked.latex, asked.plot) if path]
+    if len(set(paths)) < len(paths):
+        raise InputError("--csv, --latex and --plot need a file each")
+    for flag, path in (("--csv", asked.csv), ("--latex", asked.latex)):
+        if path and os.path.isfile(path) and os.access(path, os.R_OK):
+            with path.open(errors="replace") as file:
+                if not formats.is_table(file.read(1000)):
+                    raise InputError(f"{path} is not a table that report wrote; give {flag} another file")
 
 
 def _write(path: Path, text: str) -> None:

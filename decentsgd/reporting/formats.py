@@ -56,6 +56,11 @@ def as_latex(columns: Sequence[Column]) -> str:
     )
 
 
+def is_table(start: str) -> bool:
+    """Whether a file that starts so is empty, or came from `as_csv` or `as_latex`."""
+    return re.match(r'\Z|"run","setup",|\\begin{tabular}{\w+}\n\\hline\nrun & setup &', start) is not None
+
+
 def printable(text: str) -> str:
     return "".join(sign if sign.isprintable() else " " for sign in text)
 

@@ -8,7 +8,7 @@ import functools
 import gc
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from decentsgd import world
 from decentsgd.comm.agreement import Agreement, Difference
@@ -25,15 +25,18 @@ if TYPE_CHECKING:
     import networkx as nx
 
     from decentsgd.training.options.command_line import Experiment, Request
-    from decentsgd.training.options.declared import Options
+    from decentsgd.training.options.resolved import Options
 
 
-def run(argv: Sequence[str], comm: Any = None) -> int:
-    """Train as `python -m decentsgd.train ARGV` does, and return its exit code. All ranks of `comm` call it.
+class Reporter(Protocol):
+    """The command that compares runs."""
 
-    `comm` is an mpi4py communicator or a group, by default the whole job. The call seeds the global random
-    generators.
-    """
+    def check_flags(self, flags: Sequence[str]) -> None: ...
+    def main(self, argv: Sequence[str]) -> int: ...
+
+
+def run(argv: Sequence[str], comm: Any, reporter: Callable[[], Reporter]) -> int:
+    """`decentsgd.train.run`. `reporter` is called only for a config file that has a table [report]."""
     with signals.listening(), contextlib.ExitStack() as start_up:
         if gc.isenabled():  # collecting while torch loads frees nothing, and takes a quarter of the time
             gc.disable()
@@ -47,7 +50,7 @@ def run(argv: Sequence[str], comm: Any = None) -> int:
                 print(command_line.help_text(), end="")
             return DONE
         try:
-            experiment, group = _read(argv, comm)
+            experiment, group = _read(argv, comm, reporter)
         except InputError as error:
             if prints:
                 print_error(str(error))
@@ -62,11 +65,10 @@ def run(argv: Sequence[str], comm: Any = None) -> int:
             code = sweep.run_all(experiment.requests, train, group, prints)
         if experiment.report is None or code in (BAD_INPUT, STOPPED):
             return code
-        from decentsgd.reporting.command import main as report
-
         outs = (str(request.options.out) for request in experiment.requests)
         folders = [out for out in outs if os.path.exists(os.path.join(out, "config.json"))]
-        failed = prints and report([*experiment.report, *map(os.path.abspath, folders)]) if folders else 0
+        words = [*experiment.report, *map(os.path.abspath, folders)]
+        failed = reporter().main(words) if prints and folders else 0
         return FAILED if (group.gather_live(failed, "after the report")[0] if group else failed) else code
 
 
@@ -101,7 +103,7 @@ def _own_rank(comm: Any) -> int:
     return rank() if callable(rank) else rank
 
 
-def _read(argv: list[str], comm: Any) -> tuple[Experiment, Group | None]:
+def _read(argv: list[str], comm: Any, reporter: Callable[[], Reporter]) -> tuple[Experiment, Group | None]:
     """Read the command line on every rank. Anything wrong on one rank is raised on all.
 
     There is no group if the ranks are to be virtual.
@@ -109,31 +111,29 @@ def _read(argv: list[str], comm: Any) -> tuple[Experiment, Group | None]:
     from decentsgd.training.options.declared import LOCAL, having
 
     if comm is None and VirtualLaunch.current() is None and launched_count() == 1:
-        experiment = _parse(argv)
+        experiment = _parse(argv, reporter)
         if any(request.options.virtual for request in experiment.requests):
             return experiment, None
     try:
         group = attach(comm)
     except InputError:
-        _parse(argv)  # a bad flag is the more useful thing to hear of
+        _parse(argv, reporter)  # a bad flag is the more useful thing to hear of
         raise
     with contextlib.closing(Agreement(group)) as ranks_agree:
-        experiment = ranks_agree.together(lambda: _parse(argv), "at start-up")
+        experiment = ranks_agree.together(lambda: _parse(argv, reporter), "at start-up")
         records, local = [request.options.record() for request in experiment.requests], having(LOCAL)
         shared = {name: [record[name] for record in records] for name in records[0] if name not in local}
         ranks_agree.require_same(shared | {"config": [experiment.report]}, "at start-up", _explain)
     return experiment, group
 
 
-def _parse(argv: list[str]) -> Experiment:
+def _parse(argv: list[str], reporter: Callable[[], Reporter]) -> Experiment:
     from decentsgd.training.options.command_line import parse_experiment
 
     experiment = parse_experiment(argv)
     if experiment.report is not None:
-        from decentsgd.reporting.command import check_flags
-
         try:
-            check_flags(experiment.report)
+            reporter().check_flags(experiment.report)
         except InputError as error:
             raise InputError(f"in the config file, under [report], {error}") from None
     return experiment

@@ -2,10 +2,14 @@
 
 import json
 
-from decentsgd import models
+import pytest
+
+from decentsgd import InputError, models
 from decentsgd.graph_manager import load_graph
+from decentsgd.profile import parse
 from decentsgd.profiling import load_plan
-from launching import mpirun
+from decentsgd.profiling.command import _check
+from launching import ROOT, mpirun
 
 COMMAND = ("-m", "decentsgd.profile", "--device", "cpu")
 
@@ -39,8 +43,15 @@ def test_one_rank_profiles_the_layers_of_a_users_model(tmp_path):
 
 
 def test_bad_input_gets_one_message_and_keeps_the_old_plan(tmp_path):
-    (tmp_path / "profile.json").write_text("earlier")
+    earlier = (ROOT / "tests/fixtures/profile-v1.json").read_text()
+    (tmp_path / "profile.json").write_text(earlier)
     done = mpirun(2, *COMMAND, "--stages", "99", cwd=tmp_path)
     assert done.returncode == 2
     assert done.stderr.count("error: ") == 1 and "--stages" in done.stderr and "Traceback" not in done.stderr
-    assert (tmp_path / "profile.json").read_text() == "earlier"
+    assert (tmp_path / "profile.json").read_text() == earlier
+
+
+def test_a_plan_replaces_only_a_plan(tmp_path):
+    (tmp_path / "config.json").write_text('{"format_version": 1}')
+    with pytest.raises(InputError, match="is not a plan"):
+        _check(parse(["--out", str(tmp_path / "config.json")]), ranks=1, nodes=1)

@@ -4,6 +4,7 @@ import ast
 import subprocess
 import sys
 
+import networkx as nx
 import pytest
 
 from launching import ROOT
@@ -23,8 +24,6 @@ LAYERS = [
     {"errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
-# The train command as a function. It stands above the rest of its package, and runs a config file's report.
-COMMAND = ROOT / "decentsgd/training/command.py"
 
 
 def imported(path):
@@ -40,7 +39,6 @@ def test_imports_point_one_way():
     wrong = []
     for path in (ROOT / "decentsgd").rglob("*.py"):
         owner = path.relative_to(ROOT / "decentsgd").parts[0].removesuffix(".py")
-        owner = "train" if path == COMMAND else owner
         for name in imported(path) if owner != "__init__" else ():
             package, used, *_ = [*name.split("."), "__version__"]  # the top level is the public interface
             if (
@@ -50,6 +48,20 @@ def test_imports_point_one_way():
             ):
                 wrong.append(f"{path.relative_to(ROOT)} imports {name}")
     assert not wrong
+
+
+def test_imports_form_no_circle():
+    """Those inside functions and those for type checkers count too."""
+    modules = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "decentsgd").rglob("*.py")
+    }
+    graph = nx.DiGraph(
+        (module, name if name in modules else name.rpartition(".")[0])
+        for module, path in modules.items()
+        for name in imported(path)
+    )
+    assert [sorted(circle) for circle in nx.strongly_connected_components(graph) if len(circle) > 1] == []
 
 
 def test_only_the_mpi_group_knows_mpi4py():

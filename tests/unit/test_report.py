@@ -253,6 +253,16 @@ def test_names_stay_text_in_every_export(report, tmp_path):
     assert r"_a$\x$&" in (tmp_path / "p.svg").read_text()
 
 
+def test_a_table_replaces_only_an_earlier_table(report, refusal, tmp_path):
+    run, paper = write_run(tmp_path / "a"), tmp_path / "paper.tex"
+    paper.write_text(r"\documentclass{article}")
+    for _ in range(2):
+        report(run, "--csv", tmp_path / "t.csv", "--latex", tmp_path / "t.tex")
+    assert "not a table that report wrote" in refusal(run, "--csv", run / "metrics.jsonl")
+    assert "not a table that report wrote" in refusal(run, "--latex", paper)
+    assert "a file each" in refusal(run, "--csv", tmp_path / "x", "--latex", tmp_path / "x")
+
+
 def test_the_folders_of_the_release_open(report):
     folders = sorted((ROOT / "tests/fixtures/release-1").glob("*/finished"))
     last = [json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1]) for folder in folders]

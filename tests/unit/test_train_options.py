@@ -7,7 +7,8 @@ import pytest
 from decentsgd import InputError, algorithms
 from decentsgd.training.job.summaries import advice, straggler
 from decentsgd.training.options.command_line import help_text, parse
-from decentsgd.training.options.declared import FLAGS, Options, flag
+from decentsgd.training.options.declared import FLAGS, flag
+from decentsgd.training.options.resolved import Options
 
 
 def options(line):

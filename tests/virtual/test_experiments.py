@@ -191,10 +191,31 @@ def test_a_saved_model_of_the_release_is_evaluated(tmp_path, capsys):
     folder = ROOT / "tests/fixtures/release-1/pipeline/finished"
     (tmp_path / "model.pt").write_bytes((folder / "model.pt").read_bytes())
     flags = ["--model", "release_1:network", "--dataset", "release_1:points"]
-    for argv in ([str(folder)], [str(tmp_path / "model.pt"), *flags]):
+    for argv in ([str(folder), *flags], [str(tmp_path / "model.pt"), *flags]):
         assert evaluate(argv) == 0
         assert json.loads(capsys.readouterr().out) == {
             "test_acc": pytest.approx(toys.metrics(folder)[-1]["test_acc"])
         }
-    assert evaluate([str(folder), "--model", "mlp"]) == 2 and "does not fit" in capsys.readouterr().err
+    assert (
+        evaluate([str(folder), *flags, "--model", "mlp"]) == 2 and "does not fit" in capsys.readouterr().err
+    )
     assert evaluate([str(folder), "--lr", "1"]) == 2 and "--lr has no effect" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "flag"),
+    [
+        ({"task": "planted:run"}, "--task planted:run"),
+        ({"model": "planted:run"}, "--model planted:run"),
+        ({"dataset": "planted:run"}, "--dataset planted:run"),
+        ({"task": "language", "model": "someone/model"}, "--model someone/model"),
+        ({"task_option": {"loader": "planted:run"}}, "--task-option loader=planted:run"),
+        ({"batch_size": [4]}, "is damaged"),
+    ],
+)
+def test_evaluate_runs_no_code_that_only_the_folder_names(tmp_path, capsys, monkeypatch, options, flag):
+    (tmp_path / "planted.py").write_text("raise AssertionError('it was imported')")
+    (tmp_path / "config.json").write_text(json.dumps({"format_version": 1, "options": options}))
+    torch.save({}, tmp_path / "model.pt")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert evaluate([str(tmp_path)]) == 2 and flag in capsys.readouterr().err

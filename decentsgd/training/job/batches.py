@@ -16,7 +16,7 @@ import torch
 from decentsgd import data
 from decentsgd.comm import devices
 from decentsgd.errors import InputError
-from decentsgd.training.options.declared import Options
+from decentsgd.training.options.resolved import Options
 from decentsgd.training.tasks.workload import Workload
 
 

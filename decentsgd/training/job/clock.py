@@ -23,7 +23,7 @@ from decentsgd.graph_manager.graphs.loading import undirected
 from decentsgd.graph_manager.graphs.matchings import Edge
 from decentsgd.training.job.progress import Tally
 from decentsgd.training.methods.building import Combiner, Departures, QuietGossip
-from decentsgd.training.options.declared import Options
+from decentsgd.training.options.resolved import Options
 
 _MEAN_HOPS = 2  # an exact mean scatters, and then gathers
 

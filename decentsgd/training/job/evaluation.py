@@ -16,7 +16,7 @@ from decentsgd.engine.layout import trainable
 from decentsgd.errors import Failure
 from decentsgd.training.job.learners import Learner
 from decentsgd.training.job.progress import added
-from decentsgd.training.options.declared import Options
+from decentsgd.training.options.resolved import Options
 from decentsgd.training.tasks.convex import Objective
 from decentsgd.training.tasks.workload import evaluating
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from decentsgd.comm import devices
 from decentsgd.engine.averaging import preserved
 from decentsgd.errors import InputError
-from decentsgd.training.options.declared import Options
+from decentsgd.training.options.resolved import Options
 from decentsgd.training.storage.constants import Constants
 from decentsgd.training.tasks.base import Task
 from decentsgd.world import World

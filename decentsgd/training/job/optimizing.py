@@ -11,7 +11,7 @@ import torch
 from decentsgd.comm import devices
 from decentsgd.optim import QGM
 from decentsgd.training.job.learners import Batch, Learner, Outcome
-from decentsgd.training.options.declared import Options
+from decentsgd.training.options.resolved import Options
 
 AMP_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -8,7 +8,7 @@ before the next.
 
 from decentsgd.training.job.progress import Progress
 from decentsgd.training.methods.asynchronous import CountedGossip
-from decentsgd.training.options.declared import Options
+from decentsgd.training.options.resolved import Options
 
 
 class Pace:

@@ -13,8 +13,8 @@ from decentsgd.training.job.learners import Learner
 from decentsgd.training.job.optimizing import LocalStep
 from decentsgd.training.job.progress import Progress
 from decentsgd.training.methods.building import Method
-from decentsgd.training.options.declared import Options
 from decentsgd.training.options.original import LogFiles
+from decentsgd.training.options.resolved import Options
 from decentsgd.training.storage.checkpoints import Checkpoints
 from decentsgd.training.storage.constants import Constants
 from decentsgd.training.storage.folder import RunFolder

@@ -10,8 +10,8 @@ from statistics import fmean
 from typing import Any
 
 from decentsgd.errors import InputError
-from decentsgd.training.options.declared import Options
 from decentsgd.training.options.goals import Goal, logged_name
+from decentsgd.training.options.resolved import Options
 from decentsgd.training.tasks.base import Task
 
 _TIMES = ("compute_s", "comm_s", "elapsed_s")

@@ -26,8 +26,8 @@ from decentsgd.training.job.parts import Job
 from decentsgd.training.job.progress import Progress, check_goal
 from decentsgd.training.methods import building
 from decentsgd.training.options.command_line import Request
-from decentsgd.training.options.declared import Options
 from decentsgd.training.options.original import LogFiles
+from decentsgd.training.options.resolved import Options
 from decentsgd.training.storage import constants, finding, resuming
 from decentsgd.training.storage.checkpoints import Checkpoints
 from decentsgd.training.storage.finding import Checkpoint

@@ -16,8 +16,8 @@ from decentsgd.graph_manager.schedules.link_aware import LinkAware
 from decentsgd.training.job.parts import Job
 from decentsgd.training.job.progress import key_of
 from decentsgd.training.options.command_line import show
-from decentsgd.training.options.declared import Options
 from decentsgd.training.options.goals import is_tested
+from decentsgd.training.options.resolved import Options
 from decentsgd.training.tasks.workload import BuiltIn
 
 # The share of the steps' time above which the summary says how to wait less.

@@ -25,7 +25,8 @@ from decentsgd.training.job.learners import Learner
 from decentsgd.training.methods import BASELINES
 from decentsgd.training.methods.asynchronous import CountedGossip
 from decentsgd.training.options.command_line import show
-from decentsgd.training.options.declared import FLAGS, Options
+from decentsgd.training.options.declared import FLAGS
+from decentsgd.training.options.resolved import Options
 
 PLAIN_NAMES = {"fixed": "D-PSGD", "matcha": "MATCHA"}
 

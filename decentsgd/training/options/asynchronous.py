@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from decentsgd.errors import InputError
-
-if TYPE_CHECKING:
-    from decentsgd.training.options.declared import Options
+from decentsgd.training.options.declared import Flags
 
 
-def unused(options: Options, of_gossip: Iterable[str]) -> dict[str, str]:
+def unused(options: Flags, of_gossip: Iterable[str]) -> dict[str, str]:
     """The options that --async leaves without effect, each with the reason."""
     if not (options.asynchronous and options.gossips):
         return {}
@@ -22,7 +19,7 @@ def unused(options: Options, of_gossip: Iterable[str]) -> dict[str, str]:
     }
 
 
-def check(options: Options) -> None:
+def check(options: Flags) -> None:
     obstacles = {
         f"--algorithm {options.algorithm}, whose ranks must step together": options.algorithm != "mix",
         "--stages, since the stages of a pipeline must step together": options.stages > 1,

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from decentsgd.algorithms import RULES
 from decentsgd.errors import InputError
 from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
 from decentsgd.training.methods import BASELINES
 from decentsgd.training.options import asynchronous
+from decentsgd.training.options.declared import Flags
 from decentsgd.training.tasks import TASKS
-
-if TYPE_CHECKING:
-    from decentsgd.training.options.declared import Options
 
 _MODELLING = "compute_ms link_mbit latency_ms"
 
 
-def without_effect(options: Options, of_gossip: list[str]) -> dict[str, str]:
+def without_effect(options: Flags, of_gossip: list[str]) -> dict[str, str]:
     algorithm = f"with --algorithm {options.algorithm}"
     gossip = " ".join(of_gossip)
     whole, baseline, rule = (
@@ -62,7 +58,7 @@ def without_effect(options: Options, of_gossip: list[str]) -> dict[str, str]:
     return unused | asynchronous.unused(options, of_gossip)
 
 
-def check(options: Options) -> None:
+def check(options: Flags) -> None:
     staged = options.stages > 1
     if options.resume and options.out is None:
         raise InputError("--resume needs --out, the folder of the run to continue")

@@ -15,7 +15,8 @@ from decentsgd.commands import Parser, explained
 from decentsgd.errors import InputError
 from decentsgd.factories import is_factory
 from decentsgd.training.options import config_file, original
-from decentsgd.training.options.declared import FLAGS, FREE, SECTIONS, Options, flag, having
+from decentsgd.training.options.declared import FLAGS, FREE, SECTIONS, flag, having
+from decentsgd.training.options.resolved import Options
 
 DESCRIPTION = """\
 Train a model on ranks that average with their neighbours:

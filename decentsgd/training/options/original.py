@@ -12,7 +12,8 @@ from decentsgd.errors import InputError
 from decentsgd.storage import write_text
 from decentsgd.training.methods import BASELINES
 from decentsgd.training.options import values
-from decentsgd.training.options.declared import Options, flag
+from decentsgd.training.options.declared import flag
+from decentsgd.training.options.resolved import Options
 
 TOPOLOGIES = {"topology": None, "all reduce sync": "allreduce", "ring": "ring-allreduce", "PS": "ps"}
 COEFFICIENTS = ("c1", "c2", "p1", "p2")

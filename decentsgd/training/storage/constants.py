@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from decentsgd.formatting import size_text
-from decentsgd.training.options.declared import Options
+from decentsgd.training.options.resolved import Options
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from decentsgd.graph_manager import SCHEDULES
 from decentsgd.graph_manager.graphs.links import describe_links, links_of
 from decentsgd.graph_manager.schedules.catalog import is_link_aware
 from decentsgd.training.options.command_line import show
-from decentsgd.training.options.declared import FREE, RESIZABLE, Options, Trait, flag, having
+from decentsgd.training.options.declared import FREE, RESIZABLE, Trait, flag, having
+from decentsgd.training.options.resolved import Options
 from decentsgd.training.storage.checkpoints import Manifest
 from decentsgd.training.storage.finding import Checkpoint
 from decentsgd.training.storage.folder import Holdings

@@ -19,7 +19,8 @@ from decentsgd.data.samples import Samples
 from decentsgd.engine.averaging import preserved
 from decentsgd.errors import InputError
 from decentsgd.factories import call_factory, load_factory
-from decentsgd.training.options.declared import Options, flag
+from decentsgd.training.options.declared import flag
+from decentsgd.training.options.resolved import Options
 from decentsgd.training.tasks import TASKS
 from decentsgd.training.tasks.base import Task
 
