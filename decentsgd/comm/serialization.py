@@ -166,7 +166,8 @@ class _Reader:
             return _COLLECTIONS[name](fields)
         if name in _FROM_FIELDS:
             return _FROM_FIELDS[name][0](*fields)
-        match name, *fields:
+        parts: list[Any] = [name, *fields]
+        match parts:
             case "dict", *items:
                 return dict(items)
             case "bytes" | "bytearray", start, end if self._end == start <= end <= len(self._raw):
@@ -211,7 +212,8 @@ def _from_libraries(name: str, fields: list[Any]) -> Any:
         return graph
     import torch
 
-    match name, *fields:
+    parts: list[Any] = [name, *fields]
+    match parts:
         case "dtype", text if isinstance(vars(torch).get(text), torch.dtype):
             return vars(torch)[text]
         case "device", text:

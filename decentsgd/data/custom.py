@@ -1,7 +1,6 @@
 """A user's own data set, from a factory that returns (train, test) torch datasets."""
 
 import operator
-import socket
 import uuid
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from decentsgd.comm.environment import host_identity
 from decentsgd.data.across_ranks import Gather, agreed
 from decentsgd.data.on_demand import OnDemand, as_input, require_pairs, seeded
 from decentsgd.data.samples import Data, Indices, Labels
@@ -21,7 +21,7 @@ _MOST_CLASSES = 1_000_000
 
 def load_custom(name: str, root: Path, gather: Gather) -> Data:
     """Collective. The factory may download, so the first rank calls it, then each host's first, then all."""
-    me = socket.gethostname(), uuid.uuid4().hex
+    me = host_identity(), uuid.uuid4().hex
     everybody = [who for _, who in sorted(gather(me).items())]
     first_on_my_host = next(who for who in everybody if who[0] == me[0])
     my_turn = 0 if me == everybody[0] else 1 if me == first_on_my_host else 2

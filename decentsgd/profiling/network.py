@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -13,6 +12,7 @@ import torch
 from decentsgd.comm import devices
 from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
+from decentsgd.comm.environment import host_identity
 from decentsgd.comm.torch_dist.process_group import NCCL_OR_GLOO, agree_on_backend, close_group, open_group
 from decentsgd.errors import InputError
 from decentsgd.exchange.mixer import Mixer
@@ -49,7 +49,7 @@ def profile_network(
         settings = channel.gather((max_bytes, device.type), _WHAT)
         if len(set(settings.values())) > 1:
             raise InputError(f"all ranks must give the same max_bytes and kind of device, not {settings}")
-        hosts = channel.gather(socket.gethostname(), _WHAT)
+        hosts = channel.gather(host_identity(), _WHAT)
         target, source = far_neighbours(hosts, channel.rank)
         outgoing, incoming = torch.zeros(2, max_bytes // 4, dtype=torch.float32, device=device)
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import socket
 from collections.abc import Collection, Mapping
 from statistics import fmean
 from typing import Any
 
 from decentsgd.comm.agreement import Agreement
+from decentsgd.comm.environment import host_identity
 from decentsgd.cores import usable_cores
 from decentsgd.formatting import counted, size_text
 from decentsgd.graph_manager import connected_after
@@ -191,7 +191,7 @@ def advice(options: Options, supported: Collection[str]) -> str:
 def _crowding(channel: Agreement) -> str:
     """A sentence for when ranks wait for cores, which no option of the exchange can mend."""
     cores = usable_cores()
-    host = socket.gethostname()
+    host = host_identity()
     mates = [
         theirs for where, theirs in channel.gather((host, cores), "at the end").values() if where == host
     ]
