@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import warnings
 from collections.abc import Iterator
 from functools import cache, lru_cache
 
@@ -14,23 +13,15 @@ from decentsgd.errors import InputError
 
 # Pillow registers these, but can only write them, only identify them, or must start another program.
 _UNREADABLE = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
-# Resizing the short side of a thinner image would take gigabytes.
-_LARGEST_ASPECT = 1000
+# Resizing the short side of a thinner image would take gigabytes, as would decoding a larger one.
+_LARGEST_ASPECT, _MOST_PIXELS = 1000, 80_000_000
 
 
 @cache
-def suffixes() -> frozenset[str]:
-    """The endings, in lower case, of the files that the installed Pillow can read."""
-    return frozenset(
-        suffix for suffix, name in Image.registered_extensions().items() if name not in _UNREADABLE
-    )
-
-
-@cache
-def _formats() -> list[str]:
+def formats() -> dict[str, str]:
+    """The format of each ending, in lower case, that the installed Pillow can read."""
     Image.preinit()  # The common formats register first, and so are tried first.
-    Image.init()
-    return [name for name in Image.ID if name not in _UNREADABLE]
+    return {suffix: name for suffix, name in Image.registered_extensions().items() if name not in _UNREADABLE}
 
 
 @contextlib.contextmanager
@@ -39,11 +30,9 @@ def opened(path: str) -> Iterator[Image.Image]:
     try:
         if not os.path.isfile(path):
             raise ValueError("it is gone, a broken link or not a regular file")
-        # Pillow warns from half the size at which it refuses.
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path, formats=_formats()) as image,
-        ):
+        with Image.open(path, formats=[name for name in formats().values() if name in Image.OPEN]) as image:
+            if image.width * image.height > _MOST_PIXELS:
+                raise ValueError(f"at {image.size}, it exceeds the limit of {_MOST_PIXELS:,} pixels")
             if max(image.size) > _LARGEST_ASPECT * min(image.size):
                 raise ValueError(f"at {image.size}, one side is over {_LARGEST_ASPECT} times the other")
             yield image
@@ -72,11 +61,6 @@ def read(path: str, channels: int | None = None) -> Image.Image:
         return _as(shown, "L" if channels == 1 or (channels is None and grey) else "RGB")
 
 
-def has_sixteen_bits(image: Image.Image) -> bool:
-    """Pillow gives the 16-bit grey of some formats as 32-bit integers."""
-    return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
-
-
 def _as(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
@@ -86,7 +70,7 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     if not image.mode.startswith(("I", "F")):
         return image
     tags = getattr(image, "tag_v2", {})
-    if has_sixteen_bits(image):
+    if image.mode.startswith("I;16") or (image.format in ("PNG", "PPM") and image.mode == "I"):
         white = 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
     else:
         white = 1 if image.mode == "F" else 255
@@ -101,9 +85,7 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
         return image
     if low < high and round(255 * float(low) / white) == round(255 * float(high) / white):
         raise ValueError(f"its values, {low} to {high} of {white}, are one flat grey unless they are scaled")
-    grey = np.empty(values.shape, np.uint8)
-    for rows in range(0, len(grey), 256):  # All rows at once would take eight bytes a pixel.
-        grey[rows : rows + 256] = np.rint(values[rows : rows + 256] * (255 / white))
+    grey = np.rint(values * (255 / white)).astype(np.uint8)
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # TIFF's "white is zero"
         grey = 255 - grey
     if "transparency" in image.info:

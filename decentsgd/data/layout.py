@@ -4,13 +4,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from decentsgd.data import images
 from decentsgd.data.files import entries, files_under
 from decentsgd.errors import InputError
 from decentsgd.formatting import counted
+from decentsgd.graph_manager.graphs.labels import as_seen
 
 _HOLD_OUT_EVERY = 10
 # Whole names only, since a festival or a test_tube is a fine class.
@@ -31,7 +32,7 @@ class Layout:
     classes: list[str]
     train: Listing
     test: Listing
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
 
 
 def read_layout(root: Path, find: FindFiles = files_under) -> Layout:
@@ -63,8 +64,6 @@ def read_parts(train: Path, find: FindFiles = files_under) -> Layout:
         notes.append(f"training on {train.name!r} and testing on {test.name!r}; not used: {_some(unused)}")
     train, test = _unwrapped(train), _unwrapped(test)
     classes = _classes(train)
-    if unknown := sorted(set(_classes(test)) - set(classes)):
-        raise InputError(f"{test / unknown[0]} is not a class of {train}; give each class one name")
     listings = [_list_images(part, classes, find, notes) for part in (train, test)]
     if shared := sorted(_real_folders(listings[0]) & _real_folders(listings[1])):
         raise InputError(
@@ -72,19 +71,6 @@ def read_parts(train: Path, find: FindFiles = files_under) -> Layout:
             "what it was trained on; give the test part images of its own"
         )
     return Layout(classes, listings[0], listings[1], notes)
-
-
-def first_release_files(folder: Path) -> list[str]:
-    """The files that the first release read: those with torchvision's endings, in hidden folders too."""
-    from torchvision.datasets.folder import is_image_file
-
-    walk = sorted(os.walk(folder, followlinks=True))
-    return [
-        f"{parent}/{name}"
-        for parent, _, names in walk
-        for name in sorted(names)
-        if is_image_file(name) and name[0] != "."
-    ]
 
 
 def _part_named(root: Path, word: str) -> Path | None:
@@ -139,7 +125,9 @@ def _folders(folder: Path) -> list[str]:
 
 
 def _classes(folder: Path) -> list[str]:
+    """In order. Of the folders whose names look the same, the first stands for all."""
     names = _folders(folder)
+    first: dict[str, str] = {}
     for name in names:
         inner, others = set(entries(folder / name)[0]), set(names) - {name}
         # Numbered classes may each hold numbered folders, their own number among them.
@@ -148,26 +136,38 @@ def _classes(folder: Path) -> list[str]:
                 f"{folder / name} would be taken for a class, but holds the classes {_some(sorted(inner))}; "
                 f"move it out of {folder}"
             )
-    return names
+        if as_seen(twin := first.setdefault(_class_key(name), name)) != as_seen(name):
+            raise InputError(
+                f"{folder / name} differs from {twin!r} only in case; join the two folders if they are one "
+                "class, and otherwise rename one"
+            )
+    return list(first.values())
+
+
+def _class_key(name: str) -> str:
+    """Case counts only in a single letter, since a and A are two classes of handwriting."""
+    return seen.casefold() if len(seen := as_seen(name)) > 1 else seen
 
 
 def _list_images(part: Path, classes: Sequence[str], find: FindFiles, notes: list[str]) -> Listing:
     """Adds to `notes` what it leaves out."""
     listing: Listing = []
     others: list[str] = []
+    numbers = {_class_key(name): number for number, name in enumerate(classes)}
+    for name in _classes(part):
+        if _class_key(name) not in numbers:
+            raise InputError(f"{part / name} is not a class of the training part; give each class one name")
     present, loose = entries(part)
-    for number, name in enumerate(classes):
-        if name not in present:
-            continue
+    for number, name in sorted((numbers[_class_key(name)], name) for name in present):
         paths = find(part / name)
-        found = [(path, number) for path in paths if _suffix(path) in images.suffixes()]
+        found = [(path, number) for path in paths if _suffix(path) in images.formats()]
         if not found:
             held = f" but {_by_suffix(paths)}, which Pillow does not read" if paths else ""
             raise InputError(
                 f"{part / name} has no images{held}; add PNG or JPEG files, or remove the folder"
             )
         listing += found
-        others += [path for path in paths if _suffix(path) not in images.suffixes()]
+        others += [path for path in paths if _suffix(path) not in images.formats()]
     if others:
         notes.append(f"left out {_by_suffix(others)}, which Pillow does not read, such as {others[0]!r}")
     if loose:

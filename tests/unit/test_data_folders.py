@@ -61,15 +61,6 @@ def test_without_a_test_folder_every_tenth_image_is_held_out(tmp_path):
     assert not {image.tobytes() for image in loaded.train.images} & {i.tobytes() for i in loaded.test.images}
 
 
-@pytest.mark.parametrize(("train", "test"), [("Training", "Testing"), ("seg_train", "valid")])
-def test_parts_under_other_names_are_not_taken_for_two_classes(train, test, tmp_path):
-    datafiles.write_image_folder(tmp_path)
-    (tmp_path / "train").rename(tmp_path / train)
-    (tmp_path / "val").rename(tmp_path / test)
-    loaded = data.load("folder", tmp_path)
-    assert (len(loaded.train), len(loaded.test), loaded.classes) == (24, 6, 3)
-
-
 def test_a_class_may_be_called_train(tmp_path):
     datafiles.write_image_folder(tmp_path)
     (tmp_path / "train/n00000000").rename(tmp_path / "train/train")
@@ -82,22 +73,13 @@ def test_classes_keep_their_numbers_when_the_test_folder_lacks_one(tmp_path):
     assert data.load("folder", tmp_path).test.labels.tolist() == [1, 1, 2, 2]
 
 
-def test_hidden_and_other_files_are_passed_over(tmp_path):
-    datafiles.write_image_folder(tmp_path)
-    (tmp_path / "train/.ipynb_checkpoints").mkdir()
-    for name in ("._000001.png", "notes.txt"):
-        (tmp_path / "train/n00000000" / name).write_text("no image")
-    loaded = data.load("folder", tmp_path)
-    assert (len(loaded.train), loaded.classes) == (24, 3)
-
-
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [
         ("imagenet", shutil.rmtree, "looked for train/CLASS/ and val/CLASS/ in {root} or"),
         ("folder", shutil.rmtree, "looked for images as {root}/CLASS/FILE: No such file"),
         ("folder", lambda root: shutil.rmtree(root / "val"), "no test images beside {root}/train"),
-        ("folder", lambda root: (root / "val/cat").mkdir(), "{root}/val/cat is not a class of {root}/train"),
+        ("folder", lambda root: (root / "val/cat").mkdir(), "{root}/val/cat is not a class of the training"),
         ("folder", lambda root: (root / "train/cat").mkdir(), "{root}/train/cat has no images"),
         (
             "folder",

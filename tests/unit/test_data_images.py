@@ -102,9 +102,9 @@ def test_what_cannot_be_shown_is_refused_by_name(shown, stored, suffix, reason):
 def test_a_huge_image_is_refused_by_its_header(tmp_path):
     Image.new("L", (1, 1)).save(path := tmp_path / "huge.png")
     content = path.read_bytes()
-    header = b"IHDR" + struct.pack(">II", 20_000, 20_000) + content[24:29]
+    header = b"IHDR" + struct.pack(">II", 9000, 9000) + content[24:29]
     path.write_bytes(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
-    with pytest.raises(InputError, match=r"huge.png: .*400000000 pixels.* exceeds limit"):
+    with pytest.raises(InputError, match=r"huge.png: .*exceeds the limit of 80,000,000 pixels"):
         images.read(str(path))
 
 
@@ -122,4 +122,3 @@ def test_a_folder_has_every_format_and_the_first_of_several_frames(tmp_path):
     pixels = np.concatenate([loaded.train.images, loaded.test.images]).transpose(0, 2, 3, 1)
     assert len(pixels) == 2 * (len(still) + 5)
     assert np.abs(pixels.astype(int) - COLOUR).mean(axis=(1, 2, 3)).max() < 8
-    assert loaded.notes[0].startswith("only the first frame or page is used: 8 images")

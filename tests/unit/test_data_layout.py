@@ -8,6 +8,7 @@ from PIL import Image
 
 import datafiles
 from decentsgd import data
+from decentsgd.data.samples import label_fingerprint
 from decentsgd.errors import InputError
 
 
@@ -35,6 +36,7 @@ def parts(*names):
         (("trainval", "val", "test"), (21, 29), "'val'"),
         (("train", "trainval", "test"), (21, 29), "'trainval'"),
         (("train", "train_eval", "validation_set"), (21, 29), "'train_eval'"),
+        (("Training", "Testing"), (21, 25), None),
         (("train", "val", "test"), (21, 25), "'test'"),
         (("seg_train/seg_train", "seg_test/seg_test"), (21, 25), None),
         (("train", "test", "__MACOSX/train"), (21, 25), None),
@@ -76,11 +78,31 @@ def test_a_doubtful_class_is_noted(folders, note, tmp_path):
     assert loaded.classes == 2 and note in loaded.notes[0]
 
 
-def test_linked_parts_are_refused_and_copied_images_are_counted(tmp_path):
+def test_one_class_spelled_in_several_ways_is_one_class(tmp_path):
+    folders = ["train/A", "train/a", "train/cafe\u0301", "train/caf\u00e9", "train/dog"]
+    loaded = data.load("folder", tree(tmp_path, *folders, "val/Dog", "val/caf\u00e9 "))
+    assert np.bincount(loaded.train.labels).tolist() == [10, 11, 12 + 13, 14]
+    assert np.bincount(loaded.test.labels).tolist() == [0, 0, 16, 15]
+    with pytest.raises(InputError, match="dog differs from 'Dog' only in case"):
+        data.load("folder", tree(tmp_path, "train/Dog"))
+
+
+def test_an_image_that_differs_from_the_small_rest_is_made_like_them(tmp_path):
+    tree(tmp_path, *parts("train", "test"))
+    Image.new("RGB", (4, 4)).save(tmp_path / "test/cat/colour.png")
+    Image.new("L", (9, 9)).save(tmp_path / "test/cat/large.png")
+    loaded = data.load("folder", tmp_path)
+    assert loaded.shape == (1, 4, 4) and "made 4×4 and grey like the rest: 2 images" in loaded.notes[0]
+
+
+def test_copies_of_training_images_are_not_tested_on_and_linked_parts_are_refused(tmp_path):
     tree(tmp_path, *parts("train", "test"))
     shutil.copy(tmp_path / "train/cat/3.png", tmp_path / "test/dog/copy.png")
-    (note,) = data.load("folder", tmp_path).notes
-    assert "include 1 of the 26 test images" in note and "test/dog/copy.png" in note
+    loaded = data.load("folder", tmp_path)
+    assert len(loaded.test) == 25 and "test/dog/copy.png" in loaded.notes[0]
+    assert not {each.tobytes() for each in loaded.train.images} & {e.tobytes() for e in loaded.test.images}
+    begun = label_fingerprint(np.repeat([0, 1], [10, 11]), np.repeat([0, 1], [12, 14]))
+    assert data.load("folder", tmp_path, resumed=begun).fingerprint == begun
     (tmp_path / "val").symlink_to("train")
     with pytest.raises(InputError, match="both lead to the images in"):
         data.load("folder", tmp_path)
