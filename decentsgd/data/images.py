@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import warnings
 from collections.abc import Iterator
 from functools import cache, lru_cache
 
@@ -14,7 +15,7 @@ from decentsgd.errors import InputError
 # Pillow registers these, but can only write them, only identify them, or must start another program.
 _UNREADABLE = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
 # Resizing the short side of a thinner image would take gigabytes, as would decoding a larger one.
-_LARGEST_ASPECT, _MOST_PIXELS = 1000, 80_000_000
+_LARGEST_ASPECT, _MOST_PIXELS = 1000, 120_000_000
 
 
 @cache
@@ -30,7 +31,10 @@ def opened(path: str) -> Iterator[Image.Image]:
     try:
         if not os.path.isfile(path):
             raise ValueError("it is gone, a broken link or not a regular file")
-        with Image.open(path, formats=[name for name in formats().values() if name in Image.OPEN]) as image:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path, formats=[name for name in formats().values() if name in Image.OPEN]) as image,
+        ):
             if image.width * image.height > _MOST_PIXELS:
                 raise ValueError(f"at {image.size}, it exceeds the limit of {_MOST_PIXELS:,} pixels")
             if max(image.size) > _LARGEST_ASPECT * min(image.size):

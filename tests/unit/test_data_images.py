@@ -102,9 +102,9 @@ def test_what_cannot_be_shown_is_refused_by_name(shown, stored, suffix, reason):
 def test_a_huge_image_is_refused_by_its_header(tmp_path):
     Image.new("L", (1, 1)).save(path := tmp_path / "huge.png")
     content = path.read_bytes()
-    header = b"IHDR" + struct.pack(">II", 9000, 9000) + content[24:29]
+    header = b"IHDR" + struct.pack(">II", 11_000, 11_000) + content[24:29]
     path.write_bytes(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
-    with pytest.raises(InputError, match=r"huge.png: .*exceeds the limit of 80,000,000 pixels"):
+    with pytest.raises(InputError, match=r"huge.png: .*exceeds the limit of 120,000,000 pixels"):
         images.read(str(path))
 
 

@@ -261,7 +261,8 @@ def _renumbered(graph: nx.Graph, name: str, rank: dict[Any, int], directed: bool
     if graph.is_directed() or graph.is_multigraph():
         if LISTED not in graph.graph and not all(graph.has_edge(v, u) for u, v in graph.edges()):
             warnings.warn(f"{name} has one-way edges; gossip uses every edge both ways", stacklevel=6)
-        graph = nx.Graph(graph.to_undirected(as_view=True))
+        source, graph = graph, nx.empty_graph(graph.nodes)
+        graph.add_edges_from(source.edges(data=True))
     if split := has_own_split(graph):
         check_split(graph, name)
     elif is_complete(graph):

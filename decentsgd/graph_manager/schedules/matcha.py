@@ -77,11 +77,12 @@ class Matcha(Solved):
 
 def build_matcha(graph: nx.Graph, budget: float, seed: int) -> Matcha:
     edges, most = graph.number_of_edges(), MAX_WORK // len(graph) ** 2
-    if budget < 1 and (len(graph) > MAX_RANKS or edges > most):
-        limit = f"{MAX_RANKS:,} ranks" if len(graph) > MAX_RANKS else f"{most:,} edges on so many ranks"
+    if len(graph) > MAX_RANKS:
+        raise InputError(f"the limit for matcha is {MAX_RANKS:,} ranks, not {len(graph):,}; use planned")
+    if budget < 1 and edges > most:
         raise InputError(
-            f"{graph.name} has {len(graph):,} ranks and {edges:,} edges, and the limit for matcha below "
-            f"budget 1 is {limit}; use the planned schedule"
+            f"{graph.name} has {edges:,} edges, and the limit for matcha below budget 1 on {len(graph):,} "
+            f"ranks is {most:,}; use a sparser graph or another schedule"
         )
     matchings = decompose(graph)
     probabilities, lambda2, bound, alpha, rho = np.zeros(0), 0.0, 0.0, 0.0, 0.0
