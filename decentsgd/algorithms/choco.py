@@ -6,7 +6,8 @@ from torch import Tensor
 
 from decentsgd.algorithms.base import Algorithm
 from decentsgd.algorithms.neighbours import Neighbours
-from decentsgd.codecs import build
+from decentsgd.codecs import Codec, build
+from decentsgd.codecs.base import ByteCodec
 from decentsgd.errors import InputError
 
 
@@ -16,16 +17,16 @@ class Choco(Algorithm):
 
         q_i = Q(x_i − x̂_i);   x̂_i += q_i;   x_i += γ Σ w_ij (x̂_j − x̂_i)
 
-    `compressor` is topk:FRACTION, randk:FRACTION, sign or qsgd:LEVELS. Constant weights cost two model
-    copies. Changing weights need estimates for each edge: two copies for each neighbour, and one more.
+    `compressor` is a codec, or a name such as topk:0.1, as `decentsgd.codecs.build` takes it.
+    Constant weights cost two model copies. Changing weights need two for each neighbour, and one more.
     Without `gamma`, γ is 0.1, or less where the compression is so strong that 0.1 would diverge.
     """
 
-    compressor: str = "topk:0.1"
+    compressor: str | Codec = "topk:0.1"
     gamma: float | None = None
 
     def __post_init__(self) -> None:
-        self._q = build(self.compressor)
+        self._codec = build(self.compressor)
         if self.gamma is not None and not (isinstance(self.gamma, int | float) and 0 < self.gamma <= 1):
             raise InputError(f"choco's gamma must be above 0 and at most 1, not {self.gamma!r}")
 
@@ -35,36 +36,39 @@ class Choco(Algorithm):
         return {"origin": x.clone(), "edges": {}}
 
     def update(self, x: Tensor, neighbours: Neighbours) -> None:
-        gamma = self.gamma or min(0.1, self._q.stable_gamma(len(x)))
+        q = self._codec.for_tensors(neighbours.sizes)
+        gamma = self.gamma or min(0.1, q.stable_gamma(len(x)))
         if "pull" in neighbours.state:
-            self._with_running_sum(x, neighbours, gamma)
+            self._with_running_sum(x, neighbours, q, gamma)
         else:
-            self._edge_by_edge(x, neighbours, gamma)
+            self._edge_by_edge(x, neighbours, q, gamma)
 
-    def _with_running_sum(self, x: Tensor, neighbours: Neighbours, gamma: float) -> None:
-        q = self._q.for_tensors(neighbours.sizes)
+    def _with_running_sum(self, x: Tensor, neighbours: Neighbours, q: ByteCodec, gamma: float) -> None:
         estimate, pull = neighbours.state["estimate"], neighbours.state["pull"]  # pull = Σ w (x̂_j − x̂_i)
         message = q.encode(x - estimate, neighbours.random)
         q.add_(estimate, message)
         q.add_(pull, message, -sum(neighbours.weights.values()))
-        for peer, theirs in neighbours.exchange(message).items():
+        for peer, theirs in neighbours.exchange(message, varying=_varies(q, x)).items():
             q.add_(pull, theirs, neighbours.weights[peer])
         x.add_(pull, alpha=gamma)
 
-    def _edge_by_edge(self, x: Tensor, neighbours: Neighbours, gamma: float) -> None:
+    def _edge_by_edge(self, x: Tensor, neighbours: Neighbours, q: ByteCodec, gamma: float) -> None:
         """A running sum stalls when the weights change, so each edge keeps both its ends' estimates."""
         if set(neighbours.targets) != set(neighbours.weights):
             raise InputError(
                 f"choco needs links that go both ways, but step {neighbours.step} has a one-way link"
             )
-        q = self._q.for_tensors(neighbours.sizes)
         edges, origin, messages = neighbours.state["edges"], neighbours.state["origin"], {}
         for peer in neighbours.targets:
             if peer not in edges:
                 edges[peer] = [origin.clone(), origin.clone()]
             messages[peer] = q.encode(x - edges[peer][0], neighbours.random)
-        for peer, message in neighbours.exchange(messages).items():
+        for peer, message in neighbours.exchange(messages, varying=_varies(q, x)).items():
             mine, theirs = edges[peer]
             q.add_(mine, messages[peer])
             q.add_(theirs, message)
             x.add_(theirs - mine, alpha=gamma * neighbours.weights[peer])
+
+
+def _varies(q: ByteCodec, x: Tensor) -> bool:
+    return q.bytes_for(len(x), x.dtype) is None

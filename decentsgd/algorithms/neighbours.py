@@ -76,21 +76,28 @@ class Neighbours:
             )
         self._mixer.mix_(x, links)
 
-    def exchange(self, message: Tensor | Mapping[int, Tensor]) -> dict[int, Tensor]:
+    def exchange(self, message: Tensor | Mapping[int, Tensor], *, varying: bool = False) -> dict[int, Tensor]:
         """Send one tensor to all targets, or each its own, and return the sources' tensors by rank.
 
         All have the same shape and dtype. The result is overwritten by the next exchange of that dtype.
+        If all ranks pass `varying`, the tensors are flat and may differ in length, which costs one more trip.
         """
+        messages: Mapping[int, Tensor]
         if isinstance(message, Tensor):
-            return self._mixer.exchange(
-                dict.fromkeys(self.targets, message), message, self._finite, self._links
-            )
-        if set(message) != set(self.targets) or (self.weights and not message):
+            messages, like = dict.fromkeys(self.targets, message), message
+        elif set(message) != set(self.targets) or (self.weights and not message):
             raise InputError(
                 f"exchange needs a message for each of {list(self.targets)}, not {list(message)}"
             )
-        like = next(iter(message.values()), None)
-        return {} if like is None else self._mixer.exchange(message, like, self._finite, self._links)
+        elif not message:
+            return {}
+        else:
+            messages, like = message, next(iter(message.values()))
+        if not varying:
+            return self._mixer.exchange(messages, like, self._finite, self._links)
+        if any(each.dim() != 1 or each.dtype != like.dtype for each in (like, *messages.values())):
+            raise InputError("exchange with varying=True takes flat tensors of one dtype; use view(-1)")
+        return self._mixer.exchange_varying(messages, like, bool(self._finite), self._links)
 
     @cached_property
     def _finite(self) -> bool | Tensor:

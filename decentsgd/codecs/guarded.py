@@ -61,7 +61,8 @@ class Guarded(ByteCodec):
         values = values.detach().to_dense().to(like)
         if not values.isfinite().all():
             raise self._mistake(
-                "decode", "returned NaN or infinity for finite values; check that the codec copes with zeros"
+                "decode",
+                "returned NaN or infinity for a finite x; check how it copes with zeros and huge values",
             )
         return values
 

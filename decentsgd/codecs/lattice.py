@@ -7,7 +7,7 @@ probes, tell how fine the grid may be. The error is then a fixed share of the di
 
 Both partners run the same lines, with the same key:
 
-    rotated = Lattice(3).rotate(x, key, sizes)
+    rotated = Rotated(3, x, [key])
     codes, scale = rotated.encode(swap(rotated.probes))
     rotated.add_difference_(x, codes, swap(codes), scale, weight=0.5)
 """
@@ -15,7 +15,6 @@ Both partners run the same lines, with the same key:
 import math
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import product
 
@@ -25,7 +24,6 @@ from torch import Tensor
 
 from decentsgd.codecs.packing import pack_bits, unpack_bits
 from decentsgd.comm import devices
-from decentsgd.errors import InputError
 
 # For each number of bits, how many standard deviations of the difference fit before a code wraps around.
 # These minimise the decoded error of Gaussian differences, given that the probes misjudge the deviation.
@@ -42,35 +40,16 @@ _FINEST = 1e-30
 _thread = threading.local()
 
 
-@dataclass(frozen=True)
-class Lattice:
-    """A codec of `bits` bits a value. The decoded difference misses about 42 % of the true one's energy at
-    2 bits, 18 % at 3, 6 % at 4 and 2 % at 5. It computes in float32, whatever the values' type.
-    """
-
-    bits: int
-
-    def __post_init__(self) -> None:
-        if self.bits not in _REACH:
-            raise InputError(f"the difference wire takes 2 to 8 bits a value, not {self.bits!r}")
-
-    def bytes_for(self, sizes: Sequence[int]) -> int:
-        """The bytes of probes and codes that one partner sends for a piece with tensors of these lengths."""
-        blocks, *sides = _shape(sum(sizes))
-        return blocks * (4 * _PROBES + math.prod(sides) // 8 * self.bits)
-
-    def rotate(self, x: Tensor, key: Sequence[int], sizes: Sequence[int]) -> "Rotated":
-        """Snapshot the flat `x` for any number of partners, who all pass the same `key` and `sizes`.
-
-        `key` holds integers from 0 up, and should differ from round to round. Only the sum of `sizes`
-        matters: tensors that share a block share its step, and so the noise of the one that differs most.
-        """
-        return Rotated(self.bits, x.detach().view(sum(sizes)), [key])
+def message_bytes(count: int, bits: int) -> int:
+    """The bytes of probes and codes that one partner sends for so many values."""
+    blocks, *sides = _shape(count)
+    return blocks * (4 * _PROBES + math.prod(sides) // 8 * bits)
 
 
 class Rotated:
-    """One rank's piece in the rotated basis. It does not refer to the tensor that it was made from.
+    """A rotated float32 copy of the flat x, from which any number of partners are sent 2 to 8 bits a value.
 
+    A key is a sequence of integers from 0 up, which partners share and which differs from round to round.
     With several keys, x is a row of equal parts that fill their blocks, and each is treated as if alone.
     """
 

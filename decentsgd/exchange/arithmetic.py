@@ -3,9 +3,9 @@
 Every route does the same IEEE operations in the same order, never a fused multiply-add with an inexact
 product. So results do not depend on the piece size or on where the ranks run.
 
-On a CPU a wire first looks at one number that any NaN or infinity among its inputs would spoil. The piece is
-in the cache by then, so that costs far less than a pass of its own. Looking would stop a GPU, so there the
-answer stays on the device, as a mask.
+A NaN or an infinity must not reach another rank's model. On a CPU a wire checks a sum of the piece, which is
+cheap because the piece is in the cache by then. Reading that sum would make the host wait for a GPU, so there
+the answer stays on the device, as a mask that zeroes the bad term.
 """
 
 import math
@@ -18,7 +18,7 @@ from decentsgd.exchange.scratch import Scratch
 
 
 def is_finite(x: Tensor) -> bool:
-    """A sum is many times faster than `isfinite`, but may overflow."""
+    """It tries the sum first, which is many times faster than `isfinite` but may overflow."""
     x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
     return math.isfinite(x.sum()) or bool(x.isfinite().all())
 
@@ -34,7 +34,7 @@ def both_finite(a: Tensor, b: Tensor) -> bool:
 
 
 def meet_halfway(low: Tensor, high: Tensor, out: Tensor) -> None:
-    """Both partners give the lower rank's values first, and so end with the same bits."""
+    """The mean of two ranks' values. `low` is the lower rank's on both, so that both get the same bits."""
     torch.lerp(low, high, 0.5, out=out)
 
 
@@ -45,18 +45,14 @@ def pull(
     scratch: Scratch,
     usable: Mapping[int, Tensor] | None = None,
 ) -> Tensor:
-    """Σ w (heard − mine), in scratch memory of mine's type. `usable` masks each term."""
+    """Σ w (heard − mine), in scratch memory of mine's type. A false mask in `usable` zeroes a term."""
     total = scratch.get("sum", mine) if heard else scratch.get("sum", mine).zero_()
     for index, (peer, theirs) in enumerate(heard.items()):
         term = scratch.get("term", mine) if index else total
-        torch.sub(beside(mine, theirs, term), mine, out=term).mul_(weights[peer])
+        widened = theirs if theirs.dtype == mine.dtype else term.copy_(theirs)
+        torch.sub(widened, mine, out=term).mul_(weights[peer])
         if usable is not None:
             term.masked_fill_(~usable[peer], 0)
         if index:
             total += term
     return total
-
-
-def beside(x: Tensor, values: Tensor, spare: Tensor) -> Tensor:
-    """`values` with x's type: themselves, or a copy in `spare`."""
-    return values if values.dtype == x.dtype else spare.copy_(values)

@@ -1,4 +1,4 @@
-"""A piece that lies on a GPU. Its boxes lie there too, and a carrier takes them to the neighbours."""
+"""A piece of a model on a GPU. Its boxes are on the GPU too, and `comm/carriers.py` moves them."""
 
 from collections.abc import Mapping
 
@@ -26,7 +26,7 @@ class GpuPiece(Piece):
         return {peer: message for peer, message in self._heard.items() if peer not in lost}
 
     def release(self) -> None:
-        """`hear` has waited for the sends too."""
+        """Nothing is left to do, because `hear` has waited for the sends too."""
 
     def _ship(self, messages: Mapping[int, Tensor]) -> None:
         self._finish = self._routes.transport.carrier(self.x.device).start(

@@ -1,4 +1,7 @@
-"""The fastest route: two ranks of one host, who hear only each other, each update half of both models."""
+"""The fastest route, for two ranks on one host that mix only with each other.
+
+Their models lie in shared memory, so nothing is copied: each rank computes one half of both models.
+"""
 
 from collections.abc import Sequence
 
@@ -68,6 +71,7 @@ class InPlace:
         return True
 
     def _meet(self, partner: int, news: bytearray, links: Links) -> bytearray:
+        """Wait until the partner gets here too, and swap a few bytes with it."""
         group, reply = self._channel.group, bytearray(len(news))
         messages = Message(reply, partner, DATA, False), Message(news, partner, DATA, True)
         group.wait(group.start(messages), links.what)

@@ -11,6 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from decentsgd.comm.carriers import Carrier, Post
 from decentsgd.comm.channel import Channel
 from decentsgd.comm.transport import Transport
 from decentsgd.comm.worker import Worker
@@ -28,12 +29,15 @@ GPU_PIECE_BYTES = 2**24  # takes longer to copy than its kernels take to launch
 
 
 class Mixer:
-    """Its construction, `allocate` and `prepare` are collective. A dead source is always left out."""
+    """Carries out this rank's part of the rounds, and counts the bytes. It leaves out a source that has died.
+
+    All ranks must construct it, and call `allocate` and `prepare`, together.
+    """
 
     def __init__(self, channel: Channel, wire: Wire, piece_bytes: int | None, in_place: bool) -> None:
         self.bytes_sent = 0
         self.checks = Checks()
-        #: The transport's, which outlives `close`.
+        #: How the tensors of GPUs travel, in words. It can still be read after `close`.
         self.route: str | None = None
         self._channel = channel
         self._wire = wire
@@ -51,7 +55,7 @@ class Mixer:
         return torch.empty(numel, dtype=dtype, device=device) if shared is None else shared
 
     def prepare(self, buffers: Sequence[Tensor]) -> None:
-        """Size the outbox for these buffers, and let go of what served earlier ones."""
+        """Set up the memory and the transport for mixing these buffers, and free those of earlier calls."""
         largest = max((x.nbytes for x in buffers), default=0)
         on_host = all(x.is_cpu and not self._channel.stages(x) for x in buffers)
         if self._transport is not None:
@@ -64,7 +68,7 @@ class Mixer:
         self._scratch = Scratch()
 
     def worker(self) -> Worker:
-        """What can run this mixer beside the compute, until the next `prepare`."""
+        """A worker that can run this mixer in the background. It is valid until the next `prepare`."""
         return self._routes.transport.worker()
 
     def close(self) -> None:
@@ -88,79 +92,91 @@ class Mixer:
         masked, kind = routes.transport.has_gpus, GpuPiece if x.is_cuda else Piece
         parts = wire.cut(x, routes.slot_bytes, masked)
 
-        def journey(index: int, start: int) -> Iterator[None]:
+        def mix_piece(index: int, start: int) -> Iterator[None]:
             piece = kind(parts[index], index, start, links, change, routes, self._scratch, self.checks)
-            yield from (wire.mix_masked if masked else wire.mix)(piece)
+            yield from wire.mix(piece)
             piece.release()
 
-        journeys = [journey(*each) for each in enumerate(accumulate(map(len, parts[:-1]), initial=0))]
+        in_flight = [mix_piece(*each) for each in enumerate(accumulate(map(len, parts[:-1]), initial=0))]
         depth = min(len(parts), wire.pieces_per_trip(routes.slots, routes.slot_bytes, masked))
-        # A piece goes on once `depth` later ones have set out on the same trip. The oldest goes first, and
-        # so frees its slot. All ranks keep this order, by which their messages are matched.
+        # Each piece is a generator that pauses while its messages travel. It is resumed once `depth` later
+        # pieces have started the same trip. The oldest is resumed first, which frees its slot for a new one.
+        # Messages are matched by their order, so all ranks must keep this one.
         for newest in range(len(parts) + depth * wire.trips):
             for trips_done in range(wire.trips, -1, -1):
                 if 0 <= (index := newest - depth * trips_done) < len(parts):
-                    next(journeys[index], None)
+                    next(in_flight[index], None)
                     if trips_done == wire.trips:
                         yield len(parts[index])
-        if masked:
-            self.checks.start_reading(links.step)
+        self.checks.start_reading(links.step)
         self.bytes_sent += len(links.targets) * self._wire.bytes_for(len(x), x.dtype)
 
     def exchange(
         self, messages: Mapping[int, Tensor], like: Tensor, finite: bool | Tensor, links: Links
     ) -> dict[int, Tensor]:
-        """Send each target its message, and return the sources', until the next such call.
+        """Send each target its message, and return the sources', which the next such call overwrites.
 
-        A message may be packed bytes, so `finite` travels beside it and speaks for the model that it came
-        from. `like` stands in for a message that is not sound for, since the rule expects one.
+        All messages are shaped `like`. Packed bytes show no NaN, so `finite` travels beside each, and says
+        whether the sender's model is finite. If it is not, the receiver gets `like` in place of the message.
         """
-        channel, sources = self._channel, list(links.weights)
-        heard = {
-            peer: self._scratch.get(("heard", k), like).view(like.shape) for k, peer in enumerate(sources)
-        }
+        mine = like.new_empty((), dtype=torch.bool).fill_(finite if like.is_cuda else bool(finite))
+        flags = {peer: torch.empty_like(mine) for peer in links.weights}
+        heard = {peer: self._scratch.get(("heard", k), like).view(like.shape) for k, peer in enumerate(flags)}
         self.bytes_sent += sum(message.nbytes for message in messages.values())
-        if like.is_cuda:
-            return self._exchange_masked(messages, heard, like, finite, links)
-        flags = torch.full([1 + len(sources)], bool(finite), device="cpu")
-        mine, *theirs = flags.split(1)
-        transfers = channel.start(
-            [(part, peer) for peer, message in messages.items() for part in (mine, message)],
-            [
-                (part, peer)
-                for peer, flag in zip(sources, theirs, strict=True)
-                for part in (flag, heard[peer])
-            ],
-            DATA,
-        )
-        channel.wait(transfers, links.what)
-        lost = {each.peer for each in transfers if each.lost and not each.message.outgoing}
-        for rank, sound in zip([channel.rank, *sources], flags.tolist(), strict=True):
-            if not sound and rank not in lost:
-                self.checks.refuse(rank, links.step)
-                if rank in heard:
-                    heard[rank].copy_(like)
-        return {peer: message for peer, message in heard.items() if peer not in lost}
-
-    def _exchange_masked(
-        self,
-        messages: Mapping[int, Tensor],
-        heard: dict[int, Tensor],
-        like: Tensor,
-        finite: bool | Tensor,
-        links: Links,
-    ) -> dict[int, Tensor]:
-        """The same messages as on a CPU, but the flags stay on the GPU."""
-        mine = like.new_empty((), dtype=torch.bool).fill_(finite)
-        flags = {peer: torch.empty_like(mine) for peer in heard}
-        lost = self._routes.transport.carrier(like.device).start(
+        lost = self._carry(
             [(part, peer) for peer, sent in messages.items() for part in (mine, sent.contiguous())],
             [(part, peer) for peer in heard for part in (flags[peer], heard[peer])],
-            links.what,
-        )()
+            like.device,
+            links,
+        )
         heard = {peer: message for peer, message in heard.items() if peer not in lost}
-        self.checks.note_finite(self._channel.rank, mine)
+        self._judge(self._channel.rank, mine, links)
         for peer, message in heard.items():
-            torch.where(self.checks.note_finite(peer, flags[peer]), message, like, out=message)
+            self._judge(peer, flags[peer], links)
+            if like.is_cuda or not flags[peer]:
+                torch.where(flags[peer], message, like, out=message)
         self.checks.start_reading(links.step)
         return heard
+
+    def exchange_varying(
+        self, messages: Mapping[int, Tensor], like: Tensor, finite: bool, links: Links
+    ) -> dict[int, Tensor]:
+        """`exchange` for flat messages of any length. The lengths go first, which costs one more trip."""
+        host = torch.device("cpu")
+        sending = {
+            peer: torch.tensor(len(sent) if finite else -1, device=host) for peer, sent in messages.items()
+        }
+        coming = {peer: torch.tensor(0, device=host) for peer in links.weights}
+        lost = self._carry(_addressed(sending), _addressed(coming), host, links)
+        lengths = {peer: int(length) for peer, length in coming.items() if peer not in lost}
+
+        sends = {peer: sent.contiguous() for peer, sent in messages.items() if finite and len(sent)}
+        inboxes = {peer: like.new_empty(length) for peer, length in lengths.items() if length > 0}
+        self.bytes_sent += sum(part.nbytes for part in (*sending.values(), *sends.values()))
+        lost = self._carry(_addressed(sends), _addressed(inboxes), like.device, links)
+        heard = {}
+        for peer, length in lengths.items():
+            if length < 0:
+                self.checks.refuse(peer, links.step)
+                heard[peer] = like.clone()
+            elif peer not in lost:
+                heard[peer] = inboxes[peer] if length else like.new_empty(0)
+        if not finite:
+            self.checks.refuse(self._channel.rank, links.step)
+        return heard
+
+    def _carry(self, sends: Post, receives: Post, device: torch.device, links: Links) -> set[int]:
+        """Send and receive tensors that lie on this device, and return the sources that have died."""
+        on_gpu = device.type == "cuda"
+        carrier = self._routes.transport.carrier(device) if on_gpu else Carrier(self._channel, DATA)
+        return carrier.start(sends, receives, links.what)()
+
+    def _judge(self, rank: int, finite: Tensor, links: Links) -> None:
+        if finite.is_cuda:
+            self.checks.note_finite(rank, finite)
+        elif not finite:
+            self.checks.refuse(rank, links.step)
+
+
+def _addressed(tensors: Mapping[int, Tensor]) -> Post:
+    return [(tensor, peer) for peer, tensor in tensors.items()]

@@ -12,6 +12,7 @@ from torch import Tensor
 from decentsgd.comm.channel import Channel
 from decentsgd.comm.group import Transfer
 from decentsgd.comm.transport import Transport
+from decentsgd.exchange.arithmetic import finite_mask
 from decentsgd.exchange.checks import Checks
 from decentsgd.exchange.links import Links
 from decentsgd.exchange.scratch import Scratch
@@ -22,7 +23,10 @@ _WINDOW = 4
 
 
 class Routes:
-    """The boxes for tensors of up to `largest` bytes, a few pieces at once. Collective to construct."""
+    """The outbox and the inboxes, for tensors of up to `largest` bytes. All ranks must construct it together.
+
+    Each box is a ring of a few slots, and a slot holds one piece.
+    """
 
     def __init__(
         self, channel: Channel, host: Host, transport: Transport, largest: int, piece_bytes: int, shared: bool
@@ -35,7 +39,7 @@ class Routes:
         self._boxes: dict[tuple[object, torch.device], Tensor] = {}
 
     def box(self, rank: int, name: object, near: Tensor) -> Tensor:
-        """Where this rank finds that rank's pieces."""
+        """The memory for that rank's pieces: its outbox if that is shared, or else a box on near's device."""
         if rank in self.outboxes:
             return self.outboxes[rank]
         key, shape = (name, near.device), [self.slots * self.slot_bytes]
@@ -47,8 +51,8 @@ class Routes:
 class Piece:
     """A part `x` of a tensor, on its way through one round. This is all that a wire is given.
 
-    It is number `index`, and begins at the tensor's element `start`. With `change`, x is to end as what would
-    have been added to it.
+    It is piece number `index`, and begins at the tensor's element `start`. With `change`, the wire must
+    replace x by the change that mixing would make, and not apply that change.
     """
 
     def __init__(
@@ -60,11 +64,13 @@ class Piece:
         change: bool,
         routes: Routes,
         scratch: Scratch,
-        found: Checks,
+        checks: Checks,
     ) -> None:
         self.x, self.index, self.start, self.links, self.change = x, index, start, links, change
-        self.scratch, self.checks = scratch, found
+        self.scratch, self.checks = scratch, checks
         self.rank = routes.channel.rank
+        #: Whether any rank has a GPU. A wire must then read no value on the host, but mask bad ones out.
+        self.masked = routes.transport.has_gpus
         self._routes = routes
         self._heard: dict[int, Tensor] = {}
         self._sends: list[Transfer] = []
@@ -89,9 +95,9 @@ class Piece:
             self._sends += routes.channel.start(receives=readers, tag=_READ)
 
     def post_each(self, messages: Mapping[int, Tensor], longest: int | None = None) -> None:
-        """Start sending each peer its own flat message, and receiving one like it from that peer.
+        """Start sending each peer its own flat message, and receiving one of the same size from that peer.
 
-        A message of more than `longest` elements travels in parts.
+        A message of more than `longest` elements travels in parts. A GPU's piece cannot split its messages.
         """
 
         def parts(wholes: Mapping[int, Tensor]) -> list[tuple[Tensor, int]]:
@@ -115,8 +121,17 @@ class Piece:
         """Note that this rank's values are not finite."""
         self.checks.refuse(rank, self.links.step)
 
+    def check(self, rank: int, values: Tensor) -> Tensor:
+        """A mask of whether that rank's values are finite. If not, it is refused, on a GPU a bit later."""
+        finite = finite_mask(values)
+        if self.masked:
+            self.checks.note_finite(rank, finite)
+        elif not finite:
+            self.refuse(rank)
+        return finite
+
     def release(self) -> None:
-        """Give the neighbours their outboxes back, and wait until this slot is free."""
+        """Tell neighbours on this host that their piece has been read, and wait until ours has been too."""
         channel = self._routes.channel
         if self._borrowed_from:
             self._sends += channel.start(

@@ -11,7 +11,7 @@ class Scratch:
         self._memory: dict[tuple[object, torch.dtype, torch.device], Tensor] = {}
 
     def get(self, name: object, like: Tensor) -> Tensor:
-        """A flat tensor as long as `like`, which is the caller's until this name is asked for again."""
+        """A flat tensor as long as `like`, which stays valid until this name is asked for again."""
         key, count = (name, like.dtype, like.device), like.numel()
         memory = self._memory.get(key)
         if memory is None or len(memory) < count:
@@ -20,5 +20,5 @@ class Scratch:
 
 
 def cache_length(x: Tensor) -> int:
-    """So many of x's elements that several operations in a row on them stay within the cores' caches."""
+    """How many of x's elements to work on at a time, so that they stay in the cores' caches."""
     return CACHE_BYTES * torch.get_num_threads() // x.element_size() if x.is_cpu else max(len(x), 1)

@@ -31,7 +31,7 @@ class Shared(dict[int, Tensor]):
     own: ForkSafeMap | None = None
 
     def exposed(self) -> AbstractContextManager[None]:
-        """Other ranks may use a model's block only while its owner is in here."""
+        """A context in which other ranks may use this rank's model. Outside it, a fork may unshare it."""
         return contextlib.nullcontext() if self.own is None else self.own.exposed()
 
 

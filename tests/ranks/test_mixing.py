@@ -11,22 +11,20 @@ import torch
 
 import dense
 from decentsgd import Gossip
-from decentsgd.algorithms import Algorithm
+from decentsgd.algorithms import Algorithm, Choco
 from decentsgd.comm.mpi import library
 from dense import Vector, train
+from examples.own_codec import Threshold
+from pretend_gpu import pretending
 
-CASES = pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"overlap": True},
-        {"wire_dtype": torch.bfloat16},
-        {"graph": "ring", "schedule": "matcha", "budget": 0.6},
-        {"graph": "star", "schedule": "fixed", "overlap": True, "wire_dtype": torch.float16},
-        {"graph": "ring", "overlap": True},
-    ],
-    ids=str,
-)
+CASES = [
+    {},
+    {"overlap": True},
+    {"wire": "bf16"},
+    {"graph": "ring", "schedule": "matcha", "budget": 0.6},
+    {"graph": "star", "schedule": "fixed", "overlap": True, "wire": "fp16"},
+    {"graph": "ring", "overlap": True},
+]
 
 
 def run(comm, dtype=torch.float32, device="cpu", **options):
@@ -38,8 +36,12 @@ def run(comm, dtype=torch.float32, device="cpu", **options):
 
 
 @pytest.mark.ranks(5)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@CASES
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [(options, torch.float32) for options in CASES]
+    + [(options, torch.bfloat16) for options in CASES if "wire" not in options],  # no wire is narrower
+    ids=str,
+)
 def test_placement_and_piece_size_change_no_bit(comm, monkeypatch, options, dtype):
     expected, on_one_host = run(comm, dtype, **options)
     assert torch.equal(run(comm, dtype, piece_bytes=1000, **options)[0], expected)
@@ -97,9 +99,7 @@ def test_the_model_outlives_its_gossip(comm):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("memory", ["0", "1"], ids=["messages", "shared"])
-@pytest.mark.parametrize(
-    "options", [{}, {"graph": "star", "schedule": "fixed", "wire_dtype": torch.bfloat16}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"graph": "star", "schedule": "fixed", "wire": "bf16"}], ids=str)
 def test_a_step_allocates_and_pickles_nothing(comm, monkeypatch, options, memory):
     monkeypatch.setenv("DECENTSGD_SHARED_MEMORY", memory)
     gossip = Gossip(Vector(2**20), comm=comm, **options)
@@ -132,14 +132,26 @@ def test_overlap_completes_while_the_user_makes_no_call(comm):
     assert (model.x == 0.5).all()
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_messages_of_varying_size_give_the_same_bits_on_every_route_of_a_gpu(comm, overlap):
+    options = {"algorithm": Choco(Threshold(1.5)), "overlap": overlap, "timeout": 60}
+    expected, _ = run(comm, **options)
+    for gpu, device in [("shared", "cuda"), (comm.rank, "cuda"), (comm.rank, "cuda" if comm.rank else "cpu")]:
+        with pretending(gpu):
+            assert torch.equal(run(comm, device=device, **options)[0], expected)
+
+
 @pytest.mark.cuda
 @pytest.mark.ranks(3)
-@CASES
+@pytest.mark.parametrize("options", CASES, ids=str)
 def test_a_cuda_model_stays_there_and_matches_the_reference(comm, options):
     model = Vector().to(f"cuda:{comm.rank % torch.cuda.device_count()}")
     with Gossip(model, piece_bytes=256, comm=comm, **options) as gossip:
         train(gossip, model, comm, range(7))
-    rounding = dense.rounding_to(options.get("wire_dtype", torch.float64))
+    rounding = dense.rounding_to(
+        {"bf16": torch.bfloat16, "fp16": torch.float16}.get(options.get("wire"), torch.float64)
+    )
     rule = lambda X, arcs, t: dense.mix(X, arcs, t, rounding)  # noqa: E731
     assert model.x.is_cuda
     dense.assert_row(model, dense.recurrence(gossip.schedule, 3, 7, rule, "overlap" in options), comm, 1e-9)

@@ -5,8 +5,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from decentsgd.codecs.lattice import Lattice
-from decentsgd.errors import InputError
+from decentsgd.codecs.lattice import Rotated, message_bytes
 
 KEY = (7, 0, 3)
 MISSED = {2: 0.48, 3: 0.22, 4: 0.08, 5: 0.03, 6: 0.015, 7: 0.005, 8: 0.002}
@@ -17,7 +16,7 @@ def noise(count, seed=0):
 
 
 def rotations(x, y, bits=3, key=KEY):
-    return [Lattice(bits).rotate(values, key, [len(values)]) for values in (x, y)]
+    return [Rotated(bits, values, [key]) for values in (x, y)]
 
 
 def exchange(ours, theirs, count):
@@ -96,13 +95,13 @@ def test_repeated_exchanges_reach_the_mean_at_any_length(count):
     torch.testing.assert_close(torch.stack([x, y]), mean.expand(2, -1), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("bits", MISSED)
-@pytest.mark.parametrize("sizes", [[1], [5, 100], [1800], [4097], [20_000, 10, 64], [2**18]])
-def test_bytes_are_counted_exactly_and_few_are_wasted(bits, sizes):
-    rotated = Lattice(bits).rotate(noise(sum(sizes)), KEY, sizes)
+@pytest.mark.parametrize("bits", [2, 5, 8])
+@pytest.mark.parametrize("count", [1, 105, 1800, 4097, 20_074, 2**18])
+def test_bytes_are_counted_exactly_and_few_are_wasted(bits, count):
+    rotated = Rotated(bits, noise(count), [KEY])
     sent = rotated.probes.nbytes + rotated.encode(rotated.probes)[0].nbytes
-    assert sent == Lattice(bits).bytes_for(sizes)
-    assert sent <= sum(sizes) * (1.07 * bits + 0.125) / 8 + 72
+    assert sent == message_bytes(count, bits)
+    assert sent <= count * (1.07 * bits + 0.125) / 8 + 72
 
 
 @pytest.mark.parametrize("apart", [1e-2, 1e-5, 0.0])
@@ -152,7 +151,7 @@ def test_a_block_is_not_disturbed_by_the_scale_of_another():
 def test_probes_are_finite_exactly_when_the_values_are(value, where):
     x = noise(9001)
     x[where] = value
-    assert Lattice(3).rotate(x, KEY, [9001]).probes.isfinite().all() == np.isfinite(value)
+    assert Rotated(3, x, [KEY]).probes.isfinite().all() == np.isfinite(value)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -187,16 +186,10 @@ def test_operations_neither_read_the_device_nor_grow_with_the_blocks():
         # Meta tensors have no values, so any read by the host raises.
         x = torch.empty(count, device="meta")
         with Counting() as counting:
-            rotated = Lattice(3).rotate(x, KEY, [count])
+            rotated = Rotated(3, x, [KEY])
             codes, scale = rotated.encode(rotated.probes)
             rotated.add_difference_(x, codes, codes, scale, 0.5)
         return counting.calls
 
     calls(8192)  # The first call on a device makes the tables.
     assert calls(8192) == calls(2**18)
-
-
-@pytest.mark.parametrize("bits", [1, 9, 2.5])
-def test_other_widths_are_refused(bits):
-    with pytest.raises(InputError, match="2 to 8 bits"):
-        Lattice(bits)

@@ -11,7 +11,7 @@ from torch import nn
 import dense
 from decentsgd import Gossip, InputError, simulate
 from decentsgd.algorithms import Outer
-from decentsgd.codecs.lattice import Lattice
+from decentsgd.codecs.lattice import Rotated
 from decentsgd.graph_manager import Round, Schedule
 from decentsgd.optim import QGM
 from decentsgd.pipeline import Pipeline
@@ -115,7 +115,7 @@ def test_the_difference_wire_adds_each_links_decoded_difference(comm, overlap):
     ) as gossip:
         model.x.data.copy_(X[comm.rank])
         gossip.step()
-    rotated, expected = [Lattice(3).rotate(x, (0,) * 6, [5000]) for x in X], X[comm.rank].clone()
+    rotated, expected = [Rotated(3, x, [(0,) * 6]) for x in X], X[comm.rank].clone()
     mine = rotated[comm.rank]
     for peer, weight in gossip.schedule.rounds_at(0)[0].receives(comm.rank):
         codes, scale = mine.encode(rotated[peer].probes)

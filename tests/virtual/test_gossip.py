@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import dense
-from decentsgd import Gossip, InputError, simulate
+from decentsgd import Gossip, InputError, codecs, simulate
 from decentsgd.algorithms import Algorithm, Choco, Leader
 from decentsgd.graph_manager import Round, Schedule, build_schedule, load_graph
 from dense import Vector, assert_row, train
@@ -115,16 +115,17 @@ def test_choco(comm, compressor, compress, schedule, overlap):
 @pytest.mark.parametrize("compressor", ["randk:0.3", "qsgd:4"])
 def test_choco_with_a_random_compressor(comm, compressor, schedule):
     """The reference is told what each rank sent; unit tests check that against the formula."""
-    rule, model, sent = Choco(compressor, gamma=0.1), Vector(), []
-    pack = rule._q.pack
+    codec, model, sent = codecs.build(compressor), Vector(), []
 
-    def recording(v, sizes, random):
-        message, q = pack(v, sizes, random), torch.zeros_like(v)
-        rule._q.add_(q, message, sizes)
-        sent.append((v.numpy().copy(), q.numpy()))
-        return message
+    class Recording(codecs.Codec):
+        decode = staticmethod(codec.decode)
 
-    rule._q.pack = recording
+        def encode(self, x, random):
+            message = codec.encode(x, random)
+            sent.append((x.numpy().copy(), codec.decode(message, x).numpy()))
+            return message
+
+    rule = Choco(Recording(), gamma=0.1)
     gossip = Gossip(model, "ring", schedule, budget=0.7, algorithm=rule, comm=comm)
     train(gossip, model, comm, range(12))
     records = [record for theirs in comm.allgather(sent) for record in theirs]

@@ -1,4 +1,4 @@
-"""The interface of a wire."""
+"""The interface of a wire: the messages by which neighbours mix one piece of their models."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -14,9 +14,9 @@ class Wire(ABC):
     elementwise = True
     #: Whether it needs every link to go both ways.
     two_way = False
-    #: The messages of one exchange that wait for one another, and so each pay the latency.
+    #: How many messages an exchange sends one after another. Each costs the link's latency.
     trips = 1
-    #: The share of a difference's energy that is lost, however small the difference is.
+    #: The squared error of a decoded difference, as a share of that difference's squared norm.
     miss = 0.0
 
     def is_exact(self, dtype: torch.dtype) -> bool:
@@ -29,7 +29,7 @@ class Wire(ABC):
 
     @abstractmethod
     def cut(self, x: Tensor, slot_bytes: int, masked: bool) -> Sequence[Tensor]:
-        """x in pieces, for `mix` or for `mix_masked`."""
+        """x in pieces for `mix`. `masked` says whether any rank has a GPU, which prefers large pieces."""
 
     @abstractmethod
     def bytes_for(self, count: int, dtype: torch.dtype) -> int:
@@ -39,12 +39,6 @@ class Wire(ABC):
     def mix(self, piece: Piece) -> Iterator[None]:
         """Post the piece, yield once during each trip, then mix what was heard into `piece.x`.
 
-        Values that are not finite are left out, and their rank is given to `piece.refuse`.
-        """
-
-    @abstractmethod
-    def mix_masked(self, piece: Piece) -> Iterator[None]:
-        """As `mix`, but the host reads no value: masks go to `piece.checks.note_finite`.
-
-        All ranks use it once one has a GPU. The number of its kernels does not grow with the piece.
+        Values that are not finite are left out, and their rank is noted by `piece.refuse` or `piece.check`.
+        With `piece.masked` the host must read no value, and the kernels must not grow in number with x.
         """
