@@ -1,6 +1,7 @@
 """A user's codec, made fit for the rules: its messages become bytes, and its mistakes clear errors."""
 
 import math
+import traceback
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -70,7 +71,9 @@ class Guarded(ByteCodec):
         try:
             return getattr(self.codec, method)(*arguments)
         except Exception as error:
-            raise self._mistake(method, f"raised {type(error).__name__}: {error}") from error
+            frames = traceback.extract_tb(error.__traceback__)[1:2]  # the commands print no traceback
+            where = "".join(f" at {frame.filename}:{frame.lineno}" for frame in frames)
+            raise self._mistake(method, f"raised {type(error).__name__}: {error}{where}") from error
 
     def _mistake(self, method: str, what: str) -> InputError:
         return InputError(f"the codec's {type(self.codec).__name__}.{method} {what}")

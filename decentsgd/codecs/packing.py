@@ -11,8 +11,8 @@ def join(*parts: Tensor) -> Tensor:
     """The bytes of these tensors in a row, each starting at a multiple of eight bytes."""
     pieces: list[Tensor] = []
     for part in parts:
-        if pieces and (gap := -len(pieces[-1]) % _ALIGNMENT):
-            pieces.append(part.new_zeros(gap, dtype=torch.uint8))
+        if pieces:
+            pieces.append(part.new_zeros(-len(pieces[-1]) % _ALIGNMENT, dtype=torch.uint8))
         flat = part.reshape(-1)
         if flat.stride() != (1,):  # even a tensor of one element may have a stride that a view refuses
             flat = flat.new_empty(len(flat)).copy_(flat)
@@ -69,6 +69,9 @@ def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
     columns = len(packed) // bits
     if bits > 8:
         return unpack_bits(packed[8 * columns :], bits - 8, count).int().mul_(256).add_(packed[:count])
+    if 8 % bits == 0:  # no code straddles two bytes, so one shift serves all rows
+        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)[:, None]
+        return (packed.view(bits, 1, columns) >> shifts).view(-1)[:count].bitwise_and_((1 << bits) - 1)
     rows = packed.view(bits, columns).unbind()
     codes = packed.new_empty(8, columns)
     for index, row in enumerate(codes.unbind()):

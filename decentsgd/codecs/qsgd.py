@@ -37,7 +37,7 @@ class QSGD(AddingCodec):
             levels = torch.from_numpy(random.random(len(x), dtype=np.float32))
             levels.add_(x.float(), alpha=s / norm.item() if norm > 1e-30 else 0.0)
         levels.floor_().nan_to_num_().clamp_(-s, s).add_(s)
-        codes = levels.byte() if self._bits <= 8 else levels.int()
+        codes = levels.short().byte() if self._bits <= 8 else levels.int()  # faster than straight to bytes
         return join(norm / s / self._divisor(len(x)), pack_bits(codes, self._bits))
 
     def add_(self, target: Tensor, message: Tensor, weight: float = 1.0) -> None:

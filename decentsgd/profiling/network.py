@@ -15,8 +15,8 @@ from decentsgd.comm.channel import Channel
 from decentsgd.comm.environment import host_identity
 from decentsgd.comm.torch_dist.process_group import NCCL_OR_GLOO, agree_on_backend, close_group, open_group
 from decentsgd.errors import InputError
+from decentsgd.exchange.links import Links
 from decentsgd.exchange.mixer import Mixer
-from decentsgd.exchange.trade import Trade
 from decentsgd.exchange.wires import build_wire
 from decentsgd.profiling.link_cost import TimeTrain, measure_link
 from decentsgd.profiling.measurements import NetworkProfile
@@ -59,8 +59,8 @@ def profile_network(
         if device.type == "cuda":  # the route, the pieces and the kernels all set the pace there
             with closing(Mixer(channel, build_wire(None), None, in_place=False)) as mixer:
                 mixer.prepare([outgoing])
-                trade = Trade((target,), {source: 0.5}, False, 0, ())
-                timer = _timer(lambda count: mixer.mix_(outgoing[:count], trade), channel, device)
+                links = Links((target,), {source: 0.5}, False, 0, ())
+                timer = _timer(lambda count: mixer.mix_(outgoing[:count], links), channel, device)
                 exchange_link = measure_link(timer, max_bytes)
         else:
             exchange_link = measure_link(_timer(exchange, channel, device), max_bytes)

@@ -99,7 +99,7 @@ class Faulty(Codec):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("exception", "Faulty.encode raised KeyError: 'oops'"),
+        ("exception", "Faulty.encode raised KeyError: 'oops' at .*test_choco.py:"),
         ("array", "Faulty.encode must return dense tensors, but gave an object of type ndarray"),
         ("shape", r"Faulty.decode returned .* shape \[202\], but must return .* shape \[203\]"),
         ("nan", "Faulty.decode returned NaN or infinity"),
