@@ -12,7 +12,7 @@ from decentsgd.graph_manager.analysis.measures import facts, measure
 from decentsgd.graph_manager.graphs.loading import undirected
 from decentsgd.graph_manager.progress import working
 from decentsgd.graph_manager.schedules.catalog import CATALOG, build_schedule, default_name, is_directed
-from decentsgd.graph_manager.schedules.matcha import MAX_RANKS, MAX_WORK, Matcha
+from decentsgd.graph_manager.schedules.matcha import MAX_RANKS, Matcha, most_edges
 
 FORMAT_VERSION = 1
 #: With more edges than this, solving every schedule takes minutes, so only the default one is unasked for.
@@ -35,11 +35,11 @@ def compare(graph: nx.Graph, budget: float, seed: int, names: Sequence[str] = ()
     links = undirected(graph)
     default = default_name([links])
     suitable = [name for name, entry in CATALOG.items() if entry.suits(links) and name not in ON_REQUEST]
-    most_ranks = {
-        "random-peer": MANY_RANKS,
-        "matcha": min(MAX_RANKS, (MAX_WORK / (links.size() or 1)) ** 0.5),
+    too_large = {
+        "random-peer": len(graph) > MANY_RANKS,
+        "matcha": len(graph) > MAX_RANKS or links.number_of_edges() > most_edges(len(graph)),
     }
-    quick = [name for name in suitable if len(graph) <= most_ranks.get(name, math.inf)]
+    quick = [name for name in suitable if not too_large.get(name)]
     chosen = names or (quick if links.number_of_edges() <= MANY_EDGES else [default])
     # A refusal should not come after minutes of other work, so those with the tightest limits go first.
     order = sorted(set(chosen), key=lambda name: (name != "matcha", name != "planned", name))

@@ -17,7 +17,7 @@ from decentsgd.graph_manager.graphs import limits, loading
         (lambda: load_graph("regular:1000", 4096), "2,048,000 edges"),
         (lambda: load_graph("geometric:1.5", 1500), "1,124,250 edges"),
         (lambda: relabelled(nx.path_graph(4), 10**9), "fewer or sparser"),
-        (lambda: load_graphs(["star"] * 33, 4096), "fewer or sparser"),
+        (lambda: load_graphs([nx.empty_graph(4096)] * 33), "fewer or sparser"),
         (lambda: build_schedule(nx.circulant_graph(2048, range(1, 6)), "matcha", budget=0.5), "is 8,192"),
         (lambda: build_schedule(nx.cycle_graph(2049), "matcha", budget=0.5), "is 2,048 ranks"),
         (lambda: build_schedule(nx.wheel_graph(4096)), "smaller hubs"),

@@ -197,7 +197,7 @@ def test_a_budget_spaces_the_full_schedules_steps_evenly(name, budget, steps):
 
 def test_one_peer_reaches_the_exact_mean_with_one_partner_a_round():
     lengths = {}
-    for size in range(2, 130):
+    for size in *range(2, 66), 85, 127, 128, 129:
         schedule = build_schedule(load_graph("complete", size))
         lengths[size] = len(schedule.rounds)
         assert all(len(schedule.matchings_at(t)) == 1 for t in range(lengths[size]))

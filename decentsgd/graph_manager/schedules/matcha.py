@@ -21,8 +21,7 @@ from decentsgd.graph_manager.schedules.solvers.connectivity import maximise_conn
 from decentsgd.graph_manager.schedules.solvers.laplacians import Laplacians
 
 FORESEEN_DRAWS = 2**17
-#: Of the ranks, and of edges x ranks^2: the costs of each Newton step that finds the probabilities.
-MAX_RANKS, MAX_WORK = 2048, 2**35
+MAX_RANKS = 2048
 
 
 class Matcha(Solved):
@@ -75,8 +74,13 @@ class Matcha(Solved):
         return float(self.probabilities.sum())
 
 
+def most_edges(ranks: int) -> int:
+    """Below budget 1, where each Newton step towards the probabilities costs edges x ranks^2."""
+    return 2**35 // max(ranks, 1024) ** 2
+
+
 def build_matcha(graph: nx.Graph, budget: float, seed: int) -> Matcha:
-    edges, most = graph.number_of_edges(), MAX_WORK // len(graph) ** 2
+    edges, most = graph.number_of_edges(), most_edges(len(graph))
     if len(graph) > MAX_RANKS:
         raise InputError(f"the limit for matcha is {MAX_RANKS:,} ranks, not {len(graph):,}; use planned")
     if budget < 1 and edges > most:
