@@ -9,6 +9,7 @@ import torch
 
 import toys
 from decentsgd.training import run
+from decentsgd.training.job.optimizing import LocalStep
 
 
 def train(out, flags, expect=0):
@@ -133,10 +134,8 @@ def test_the_original_scripts_logs_belong_to_one_run(tmp_path, capsys):
 
 
 def test_a_longer_run_stretches_its_cosine(tmp_path, monkeypatch):
-    rates, step = [], torch.optim.SGD.step
-    monkeypatch.setattr(
-        torch.optim.SGD, "step", lambda sgd: rates.append(sgd.param_groups[0]["lr"]) or step(sgd)
-    )
+    rates, step = [], LocalStep.__call__
+    monkeypatch.setattr(LocalStep, "__call__", lambda *given: rates.append(given[3]) or step(*given))
     for length in ("--epochs 1", "--epochs 2", "--steps 6"):
         train(tmp_path, f"--virtual 1 --batch-size 60 --lr 0.4 --lr-schedule cosine {length}")
     assert rates == pytest.approx([0.4, 0.2, 0.2, 0.2 - 0.02**0.5, 0.1, 0.2 - 0.03**0.5])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,7 +46,18 @@ def _optimizer(parameters: list[torch.nn.Parameter], options: Options) -> torch.
     }
     unused = options.without_effect()
     names = [name for name in ("lr", "weight_decay", "momentum", "nesterov") if name not in unused]
-    return kinds[options.optimizer](parameters, **{name: getattr(options, name) for name in names})
+    return _eager(kinds[options.optimizer])(parameters, **{name: getattr(options, name) for name in names})
+
+
+@functools.cache
+def _eager(kind: Any) -> Any:
+    """The optimizer without its wrappers for torch.compile, which never sees it here.
+
+    They import the compiler, which takes as long as importing torch, and a third of a short run.
+    """
+    names = ("add_param_group", "state_dict", "load_state_dict")
+    methods = {name: inspect.unwrap(getattr(kind, name)) for name in names}
+    return type(kind.__name__, (kind,), methods | {"step": torch.no_grad()(inspect.unwrap(kind.step))})
 
 
 class LocalStep:
