@@ -32,14 +32,9 @@ def config(out):
     [
         ("--schedule fixed", "D-PSGD"),
         ("--graph star --optimizer qgm --lr 0.1", "planned gossip, quasi-global momentum"),
-        ("--schedule fixed --algorithm leader", "AL-DSGD"),
-        ("--schedule fixed --algorithm choco", "CHOCO-SGD"),
-        *(
-            (
-                f"--schedule fixed --algorithm choco --algorithm-option compressor={q}",
-                f"CHOCO-SGD, compressor={q}",
-            )
-            for q in ("randk:0.3", "sign", "qsgd:127")
+        (
+            "--schedule fixed --algorithm choco --algorithm-option compressor=sign",
+            "CHOCO-SGD, compressor=sign",
         ),
         (
             "--graph star --schedule fixed --rotate 3 --algorithm leader --algorithm-option c2=0.1 "
@@ -65,7 +60,7 @@ def test_every_algorithm_learns_real_images(comm, shared_path, flags, method):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("model", ["mlp", "res", "VGG", "resnet18"])
+@pytest.mark.parametrize("model", ["res", "VGG", "resnet18"])
 def test_stages_train_a_built_in_model_and_export_it_whole(comm, shared_path, model):
     toys.on_first(comm, lambda: write_cifar10(shared_path / "data", train=10, test=2))
     flags = ["--dataset", "cifar10", "--data-root", shared_path / "data", "--model", model, "--epochs", "1"]

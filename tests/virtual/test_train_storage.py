@@ -96,6 +96,13 @@ def test_a_finished_model_is_not_replaced_by_the_mean_of_fewer_ranks(tmp_path):
     assert (train(tmp_path, "--budget 0 --steps 4") / "model.pt").read_bytes() == model
 
 
+def test_a_long_run_saves_unasked_and_is_not_changed_by_it(tmp_path, monkeypatch):
+    straight = train(tmp_path / "straight", "--overlap --steps 12")
+    monkeypatch.setattr("decentsgd.training.job.steps.MOST_UNSAVED_S", 0)
+    toys.assert_same_run(out := train(tmp_path / "run", "--overlap --steps 12"), straight)
+    assert (len(toys.checkpoints(straight)), len(toys.checkpoints(out))) == (1, 2)
+
+
 def test_pruning_leaves_a_users_files(tmp_path):
     note = toys.checkpoints(train(tmp_path, "--steps 1"))[0] / "notes.txt"
     note.write_text("mine")

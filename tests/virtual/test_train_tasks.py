@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -160,3 +162,12 @@ def test_a_run_that_saves_bytes_learns_and_resumes_to_the_same_bits(tmp_path, fl
         return [(line["step"], line["train_loss"], line["bytes_sent"]) for line in lines]
 
     assert logged(out) == logged(straight)
+
+
+def test_a_run_does_not_import_the_compiler(tmp_path):
+    script = (
+        "import sys; from decentsgd.training import run;"
+        "flags = '--task quadratic --virtual 2 --optimizer adamw --resume --out . --steps'.split();"
+        "sys.exit(run([*flags, 1]) or run([*flags, 2]) or 'torch._dynamo' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=200)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -104,12 +105,12 @@ class Run:
                 if not (stop_asked or evaluates or saves or due(options.log_every) or steps.disconnected):
                     continue
                 vote.finish(f"after step {progress.step}")
-                reason = self._review()
+                reason, overdue = self._review()
                 if due(options.log_every):
                     self._log_step()
                 if evaluates:
                     self._evaluate()
-                if saves or reason or progress.step == job.last_step:
+                if saves or overdue or reason or progress.step == job.last_step:
                     self._save()
                 if evaluates:
                     self._write_logs()
@@ -125,15 +126,19 @@ class Run:
             self._write_logs()
         return None
 
-    def _review(self) -> str | None:
-        """Hear every rank before anything is logged or saved. Returns the reason to stop, if there is one."""
+    def _review(self) -> tuple[str | None, bool]:
+        """Hear every rank before anything is logged or saved.
+
+        Returns the reason to stop, if there is one, and whether a checkpoint is overdue.
+        """
         self._steps.ledger.settle()
-        step, examine = self.progress.step, self._job.health.examine
-        heard = self.channel.gather((examine(step), signals.received()), f"after step {step}")
-        if troubles := {rank: trouble for rank, (trouble, _) in heard.items() if trouble}:
+        step = self.progress.step
+        mine = self._job.health.examine(step), signals.received(), self._steps.must_save()
+        heard = self.channel.gather(mine, f"after step {step}")
+        if troubles := {rank: trouble for rank, (trouble, _, _) in heard.items() if trouble}:
             raise Failure(health.diagnosis(troubles, self.options.lr))
-        signalled = (f"rank {rank} received {name}" for rank, (_, name) in heard.items() if name)
-        return self._steps.disconnected or next(signalled, None)
+        signalled = (f"rank {rank} received {name}" for rank, (_, name, _) in heard.items() if name)
+        return self._steps.disconnected or next(signalled, None), any(due for _, _, due in heard.values())
 
     def _reports(
         self, own_sums: dict[str, float], disagreement: float, digest: Callable[[dict[int, Report]], T]
@@ -212,6 +217,7 @@ class Run:
         combiner_state = self._job.method.combiner.state_dict()
         self._count_bytes()
         self._job.checkpoints.save(*snapshots.take(self._job, combiner_state))
+        self._steps.saved_at = time.monotonic()
 
     def _export(self) -> None:
         """Write the averaged, unsplit model."""

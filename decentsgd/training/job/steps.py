@@ -18,6 +18,8 @@ from decentsgd.training.job.pace import Pace
 from decentsgd.training.job.parts import Job
 from decentsgd.training.job.stopping import StopVote
 
+MOST_UNSAVED_S = 15 * 60
+
 
 class Steps:
     """All ranks make it once the run's progress is restored, and before any takes a step."""
@@ -27,6 +29,7 @@ class Steps:
         self.ledger = Ledger(job.progress, job.health, job.learner.device)
         #: Why the survivors can no longer gossip, once that is so.
         self.disconnected: str | None = None
+        self.saved_at = time.monotonic()
         self._sees_trouble = False
         gossip = job.method.asynchronous
         self._pace = Pace(gossip, job.progress, job.dealer.steps) if gossip else None
@@ -36,7 +39,7 @@ class Steps:
         return self._at_own_pace(self._pace) if self._pace else self._of_the_epoch(vote)
 
     def _of_the_epoch(self, vote: StopVote) -> Iterator[bool]:
-        """Take the epoch's remaining steps. After each, yield whether the ranks have voted to stop."""
+        """Take the epoch's remaining steps. After each, yield whether the ranks have voted for a review."""
         job, progress = self._job, self._progress
         left = job.last_step - progress.step
         for deal, batches in self._batches(progress.epoch, progress.step_in_epoch, left):
@@ -44,7 +47,7 @@ class Steps:
             with self._timed("compute_s"):
                 self._step(deal, list(batches))
             with self._timed("comm_s"):
-                stop_asked = vote.after_step(progress.step, self._wants_to_stop())
+                stop_asked = vote.after_step(progress.step, self._wants_review())
                 if job.options.models_time:  # on the clock, since the other ranks take their turns in it
                     job.clock.count_step(progress.step - 1, sent, progress.tally)
             job.console.advance(progress, job.last_step, job.method.take_notes())
@@ -64,7 +67,7 @@ class Steps:
                     self._step(deal, list(batches))
                 pace.follow(meeting)
                 job.console.advance(progress, job.last_step, ())
-                if progress.step == meeting or gossip.awaited or self._wants_to_stop():
+                if progress.step == meeting or gossip.awaited or self._wants_review():
                     with self._timed("comm_s"), self._noting_trouble():
                         gossip.finish()
                     pace.follow(meeting)
@@ -91,8 +94,12 @@ class Steps:
         setattr(tally, kind, getattr(tally, kind) + seconds)
         tally.elapsed_s += seconds
 
-    def _wants_to_stop(self) -> bool:
-        return bool(self._sees_trouble or self._health.trouble or signals.received())
+    def _wants_review(self) -> bool:
+        return bool(self._sees_trouble or self._health.trouble or signals.received() or self.must_save())
+
+    def must_save(self) -> bool:
+        """Whether a kill would now lose too much, in a run that has not been told how often to save."""
+        return not self._job.options.checkpoint_every and time.monotonic() - self.saved_at > MOST_UNSAVED_S
 
     @contextlib.contextmanager
     def _noting_trouble(self) -> Iterator[None]:
