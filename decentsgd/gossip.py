@@ -1,4 +1,4 @@
-"""Binds a model, a schedule, an update rule and a group of ranks."""
+"""The class that users call. It checks what they give it, and hands the work to the engine."""
 
 from __future__ import annotations
 
@@ -8,32 +8,29 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
 import networkx as nx
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from decentsgd.algorithms import Algorithm, Outer
 from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
-from decentsgd.comm.group import Vote
-from decentsgd.engine import averaging, choosing, ddp, saving, settings, sharding, sites
+from decentsgd.engine import averaging, ddp, planner, saving, sharding, sites
 from decentsgd.engine.engine import Engine
 from decentsgd.engine.joining import Join
 from decentsgd.engine.layout import lay_out
 from decentsgd.engine.optimizers import checked_optimizers
+from decentsgd.engine.plan import Plan, make_plan
 from decentsgd.engine.resuming import Resumption
-from decentsgd.engine.topology import Topology
+from decentsgd.engine.survival import Survival
 from decentsgd.errors import InputError
 from decentsgd.exchange.arithmetic import is_finite
 from decentsgd.graph_manager import Schedule
 
 GraphSource: TypeAlias = str | os.PathLike[str] | nx.Graph
 
-_CENSUS_STEPS = 8  # survivors start a vote on who is alive this often, and read it that much later
 _LOSS_PATIENCE_STEPS = 200
 _START = "at start-up"
 
@@ -41,26 +38,26 @@ _log = logging.getLogger("decentsgd")
 
 
 class Gossip:
-    """Averages a model with its neighbours' on a graph. Call `step()` after each optimizer step.
+    """Keeps the ranks' models together. Call `step()` after each optimizer step.
 
     All ranks construct it, with the same arguments; they then hold rank 0's parameters and buffers.
-    Steps mix the trainable parameters. Buffers and optimizer state stay local.
+    Steps exchange the parameters that are, or have been, trainable. Buffers and optimizer state stay local.
 
     Args:
-        graph: a built-in name, a file or a networkx graph; or a list of them, used in turn.
+        graph: a built-in name, a file or a networkx graph; or a list of them, used in turn. By default every
+            rank can reach every other.
         schedule: a built-in name, a Schedule, or a mixing matrix, a list of them or their file. None is the
             rule's usual one, or else one-peer on a complete graph and planned on any other.
-        optimizer: the model's optimizer, or a list of them. It lets rules see gradients and learning rates.
-        traffic: the most that a rank sends, as a share of DDP's bytes. It chooses `budget`, `wire`, `outer`
-            and `drift` where they are not given, so that DDP's learning rate works unchanged.
+        optimizer: the model's optimizer, or a list of them, for rules that use gradients or learning rates.
+        traffic: the most that a rank sends, as a share of DDP's bytes. It chooses the settings that are not
+            given, so that DDP's optimizer and learning rate work unchanged.
         comm_seconds: the seconds that a step spends on its rounds, on average, by the `bandwidth_mbit` and
             `latency_ms` of the graph's edges. It implies the link-aware schedule. `traffic` may lower it.
         budget: the fraction of the schedule's full traffic, from 0 to 1, which is the default.
-        algorithm: a built-in rule's name, or an Algorithm.
+        algorithm: a built-in method's name, or an Algorithm.
         overlap: exchange in the background.
         delay: under overlap, the steps that a slice of the model may take to arrive.
         wire: what travels: "fp32", "bf16", "fp16", or differences in "diff2" to "diff8" bits a value.
-        wire_dtype: the first three of those, as torch's types.
         outer: an outer step with momentum.
         drift: the gain of the drift correction.
         average_every: every so many steps, take the exact mean of the parameters instead of gossiping.
@@ -78,18 +75,17 @@ class Gossip:
     def __init__(
         self,
         model: nn.Module,
-        graph: GraphSource | Sequence[GraphSource] = "complete",
+        graph: GraphSource | Sequence[GraphSource] | None = None,
         schedule: Any = None,
         *,
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         traffic: float | None = None,
         comm_seconds: float | None = None,
         budget: float | None = None,
-        algorithm: str | Algorithm = "mix",
+        algorithm: str | Algorithm | None = None,
         overlap: bool = False,
         delay: int | None = None,
         wire: str | None = None,
-        wire_dtype: torch.dtype | None = None,
         outer: Outer | None = None,
         drift: float | None = None,
         average_every: int | None = None,
@@ -109,17 +105,17 @@ class Gossip:
             attach(comm if group is None else group), timeout=timeout, survive=survive
         )
 
-        def check() -> tuple[settings.Settings, list[Optimizer], dict[str, list[str]]]:
+        def check() -> tuple[Plan, list[Optimizer], dict[str, list[str]]]:
             if not isinstance(model, nn.Module):
                 raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
             if overlap:
                 channel.group.worker().close()
             sharding.check(model, site is not None, channel.job_ranks)
             optimizers = checked_optimizers(optimizer, model)
-            given = settings.checked(
+            given = make_plan(
                 algorithm,
-                wire_dtype,
-                survive,
+                graph,
+                schedule,
                 bool(optimizers) or not lay_out(model),  # a pipeline's stage may have no parameters
                 wire=wire,
                 overlap=overlap,
@@ -132,8 +128,8 @@ class Gossip:
                 average_every=average_every,
                 piece_bytes=piece_bytes,
                 delay=delay,
+                survive=survive,
             )
-            given.schedule_for(schedule)
             options = given.maths() | {"piece_bytes": str(piece_bytes), "broadcast": str(bool(broadcast))}
             options["site"] = sites.describe_site(site, given.rule, survive)
             return given, optimizers, {name: [value] for name, value in options.items()}
@@ -142,43 +138,36 @@ class Gossip:
         channel.require_same(facts, _START)
         self._nodes = nodes = sites.find_nodes(site, model, channel)
         nodes.require_same_model(model, _START)
-        given = replace(given, stripes=nodes.stripes)
-        schedule = given.schedule_for(schedule)
-        with nodes.explaining():
-            self._topology = topology = Topology(nodes, graph, schedule, budget, given.seed)
-        choice = channel.from_first(
-            lambda: choosing.choose(given, topology, model, optimizers), _START, channel.patience
-        )
-        topology.settle(choice.schedule)
-        self._settings, self._choice = replace(given, **choice.fields), choice.summary
+        plan, exchange, cautions = planner.complete(given, nodes, graph, schedule, model, optimizers)
         under_ddp = nodes.caution_of_ddp(ddp.kept_equal_with(model))
         self._seeks_ddp = channel.is_first and not under_ddp
-        cautions = choice.warnings + nodes.cautions + under_ddp
-        self._announce(choice.summary, cautions + (self._broadcast(optimizers) if broadcast else []))
-        self._engine = Engine(model, optimizers, nodes, self._settings, topology, equal=bool(broadcast))
-        self._census: Vote | None = None
+        cautions = cautions + nodes.cautions + under_ddp + (self._broadcast(optimizers) if broadcast else [])
+        self._engine = Engine(model, optimizers, nodes, plan, exchange, equal=bool(broadcast))
+        self._announce(self.choice if plan.traffic else None, cautions)
+        self._survival = Survival(self._engine) if survive else None
         self._join: Join | None = None
         self._awaits_loss = self.algorithm.uses_loss
         self._averaged = self._closed = self._warned_of_floor = False
 
     @property
-    def schedule(self) -> Schedule:
-        """The schedule in use. Its node i is rank `alive[i]`, or site i."""
-        return self._topology.schedule
+    def schedule(self) -> Schedule | None:
+        """The schedule in use, if the method has one. Its node i is rank `alive[i]`, or site i."""
+        topology = self._engine.exchange.topology
+        return topology.schedule if topology else None
 
     @property
     def algorithm(self) -> Algorithm:
-        return self._settings.rule
+        return self._engine.plan.rule
 
     @property
     def choice(self) -> str | None:
-        """What `traffic` chose, in words."""
-        return self._choice
+        """What `traffic` chose, or how often a method without a graph meets, in words."""
+        return self._engine.exchange.choice
 
     @property
     def route(self) -> str | None:
         """How a GPU's parameters travel and why, in words. None without a GPU or another rank."""
-        return self._engine.mixer.route
+        return self._engine.exchange.route
 
     @property
     def steps(self) -> int:
@@ -192,11 +181,18 @@ class Gossip:
 
     @property
     def bytes_sent(self) -> int:
-        """The payload that this rank has sent along the graph in steps. What is in flight does not count."""
-        return self._engine.mixer.bytes_sent
+        """The payload that this rank has sent to other nodes, but for the start and for averaged models.
+
+        What is in flight counts once it has arrived.
+        """
+        return self._engine.counters.bytes_sent
+
+    def stats(self) -> dict[str, float]:
+        """This rank's counters, for a log. It sends nothing."""
+        return {"steps": self.steps, "members": len(self.alive), **vars(self._engine.counters)}
 
     def step(self, loss: float | Tensor | None = None) -> None:
-        """Apply the schedule's next step. All ranks call it equally often, and wait only for neighbours.
+        """Take the method's next step. All ranks call it equally often.
 
         `loss` is for rules that use it: with the leader rule, give it on all ranks to make a leader step.
         """
@@ -233,9 +229,9 @@ class Gossip:
         """Finish, then leave one model on every rank: the exact mean. All ranks call it."""
         engine = self._open_for_all("average")
         engine.finish()
-        engine.mixer.checks.update(wait=True)
-        engine.mixer.checks.not_finite.clear()  # the average names such a rank on all ranks
-        rest = averaging.Rest(self._model, self._channel, self._nodes.counterparts)
+        engine.exchange.checks.update(wait=True)
+        engine.exchange.checks.not_finite.clear()  # the average names such a rank on all ranks
+        rest = averaging.Rest(self._model, self._channel, self._nodes.counterparts, engine.model.trained)
         engine.average(lasts=True)
         rest.average_()
         self._expect_loss(None, patience=1)
@@ -246,12 +242,18 @@ class Gossip:
 
         All ranks enter it. With `keep_writes`, the parameters and buffers that the block changes stay so.
         """
-        engine, counterparts = self._open_for_all("averaged"), self._nodes.counterparts
-        with engine.current():  # taking in a new layout changes the model for good, so it comes first
+        engine = self._open_for_all("averaged")
+        with engine.model.current():  # taking in a new layout changes the model for good, so it comes first
             pass
-        with averaging.averaged(
-            self._model, self._channel, lambda: engine.average(lasts=False), counterparts, keep_writes
-        ):
+        mean = averaging.averaged(
+            self._model,
+            self._channel,
+            lambda: engine.average(lasts=False),
+            self._nodes.counterparts,
+            keep_writes,
+            engine.model.trained,
+        )
+        with engine.masters.preserved(), mean:
             self._averaged = True
             try:
                 yield
@@ -264,22 +266,27 @@ class Gossip:
 
         The exact figure sends as much as a step of DDP. Otherwise a few kilobytes give it to some percent.
         """
-        return self._open_for_all("disagreement", reading=True).disagreement(exact)
+        return self._open_for_all("disagreement", reading=True).disagreement(exact, counts=not self._averaged)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's parameters and communication state. Local; it does not alter the run."""
         channel, engine = self._channel, self._open()
-        with engine.current():
-            if not all(map(is_finite, engine.flat.parameters)):  # it would replace a good checkpoint
+        with engine.model.current():
+            if not all(map(is_finite, engine.model.buffers)):  # it would replace a good checkpoint
                 raise averaging.not_finite(
                     (channel.job_ranks[channel.rank],), "parameters", "when it was to be saved"
                 )
-            return saving.save(channel, self._settings, self._topology, engine)
+            return saving.save(engine)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from this rank's own saved state. Local, but all ranks must load the same step."""
-        with self._open().current():
-            saving.load(state, self._channel, self._settings, self._topology, self._engine)
+        """Continue from this rank's own saved state. All ranks call it, with states of the same step."""
+        engine, state = self._open(), saving.readable(state)
+        if state.get("replaced") and engine.plan.traffic:
+            self.resume(state)
+            return
+        engine.model.take_trained(state["parameters"])
+        with engine.model.current():
+            saving.load(state, engine)
         self._awaits_loss = False
 
     def resume(self, states: dict[str, Any] | Iterable[dict[str, Any]]) -> str:
@@ -289,8 +296,7 @@ class Gossip:
         Those of the newest step are used, and one is enough.
         Returns and logs a sentence on what was kept and what was reset.
         """
-        with self._open_for_all("resume").current():
-            said = Resumption(self._channel, self._settings, self._topology, self._engine).take_up(states)
+        said = Resumption(self._open_for_all("resume")).take_up(states)
         self._awaits_loss = False
         self._announce(said, [])
         return said
@@ -341,14 +347,14 @@ class Gossip:
         engine = self._open()
 
         def step(loss: float | None) -> None:
-            engine.take_no_gradient()
+            engine.hooks.take_no_gradient()
             self._step(loss)
 
         join.keep_company(step)
 
     def _step(self, loss: float | Tensor | None) -> None:
-        if self._channel.survive:
-            self._follow_deaths()
+        if self._survival is not None:
+            self._survival.before_step()
         if self._seeks_ddp:  # a framework may have wrapped the model since
             self._seeks_ddp = False
             self._announce(None, self._nodes.caution_of_ddp(ddp.wrapped_among(self._model)))
@@ -374,22 +380,13 @@ class Gossip:
             for caution in cautions:
                 warnings.warn(caution, stacklevel=3)
 
-    def _follow_deaths(self) -> None:
-        """Until all ranks have agreed on a death, its neighbours simply mix without it."""
-        if self.steps % _CENSUS_STEPS == 0:
-            if self._census is not None:
-                self._census.result(f"in step {self.steps}")
-            self._census = self._channel.vote(False)
-        if self._channel.members != self._topology.members:
-            self._engine.follow_deaths()
-
     def _report_checks(self, wait: bool = False) -> None:
-        checks = self._engine.mixer.checks
+        checks = self._engine.exchange.checks
         checks.update(wait)
         if checks.at_rounding_floor and not self._warned_of_floor:
             self._warned_of_floor = True
             floor = (
-                f"the {self._settings.wire} wire's rounding outweighs the ranks' disagreement, so it adds "
+                f"the {self._engine.plan.wire} wire's rounding outweighs the ranks' disagreement, so it adds "
                 "more noise than it removes; use the diff8 or the fp32 wire"
             )
             self._announce(None, [floor])

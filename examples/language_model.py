@@ -27,7 +27,7 @@ def main(name: str, text: Path, out: Path, steps: int, lr: float, autocast: bool
 
     model = AutoModelForCausalLM.from_pretrained(name).to(world.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
-    gossip = decentsgd.Gossip(model, overlap=True, wire_dtype=torch.bfloat16)
+    gossip = decentsgd.Gossip(model, overlap=True, wire="bf16")
 
     def loss_on(batch: torch.Tensor) -> torch.Tensor:
         with torch.autocast(world.device.type, torch.bfloat16, enabled=autocast):

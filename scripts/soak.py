@@ -25,7 +25,7 @@ def main(steps: int) -> None:
     models = [torch.nn.Linear(64, 64).to(world.device) for _ in range(2)]
     gossips = [
         decentsgd.Gossip(models[0], average_every=500),
-        decentsgd.Gossip(models[1], "torus", "matcha", budget=0.3, overlap=True, wire_dtype=torch.bfloat16),
+        decentsgd.Gossip(models[1], "torus", "matcha", budget=0.3, overlap=True, wire="bf16"),
     ]
     for step in range(steps):
         if step == steps // 5:  # by now every buffer has been made

@@ -99,7 +99,7 @@ def gossip_follows_the_dense_recurrence(group):
     cases = [
         ({}, dense.mix),
         ({"graph": "star", "schedule": "matcha", "budget": 0.6, "average_every": 5}, dense.mix),
-        ({"graph": "ring", "wire": "bf16"}, lambda *a: dense.mix(*a, dense.rounding_to(torch.bfloat16))),
+        ({"graph": "ring", "wire": "bf16"}, lambda *a: dense.mix(*a, dense.rounding_to("bf16"))),
         ({"graph": "star", "schedule": "fixed", "algorithm": Leader()}, dense.leader()),
     ]
     for overlap in (False, True):

@@ -47,7 +47,8 @@ def mix(X, arcs, t, rounding=lambda x: x):
     return Y
 
 
-def rounding_to(dtype):
+def rounding_to(wire):
+    dtype = {None: torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16}[wire]
     return lambda X: torch.from_numpy(X).to(dtype).double().numpy()
 
 

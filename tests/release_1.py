@@ -60,7 +60,7 @@ class HeavyBall(Algorithm):
 class Noisy(Algorithm):
     """No dataclass, and it uses the rest of what a rule is given."""
 
-    supports = frozenset({"overlap", "wire_dtype"})
+    supports = frozenset({"overlap", "wire"})
 
     def update(self, x, neighbours):
         neighbours.mix_(x, {rank: weight / 2 for rank, weight in neighbours.weights.items()})
@@ -69,11 +69,11 @@ class Noisy(Algorithm):
 
 GOSSIPS = {
     "mix": lambda: {},
-    "overlapped": lambda: {"graph": "ring", "budget": 0.5, "overlap": True, "wire_dtype": torch.float16},
+    "overlapped": lambda: {"graph": "ring", "budget": 0.5, "overlap": True, "wire": "fp16"},
     "leader": lambda: {"graph": "star", "schedule": "fixed", "algorithm": Leader(0.3, 0.1), "seed": 3},
     "choco": lambda: {"graph": "ring", "schedule": "matcha", "budget": 0.7, "algorithm": Choco("randk:0.3")},
     "own": lambda: {"schedule": RandomPairs(), "algorithm": HeavyBall(), "overlap": True, "average_every": 5},
-    "noisy": lambda: {"algorithm": Noisy(), "wire_dtype": torch.bfloat16},
+    "noisy": lambda: {"algorithm": Noisy(), "wire": "bf16"},
 }
 SCHEDULES = {
     "fixed": lambda: build_schedule(load_graph("ring", 5), "fixed", budget=0.5),

@@ -21,13 +21,11 @@ class DiLoCo(Contender):
         self.period, self.lr, self.momentum, self.bits = period, lr, momentum, bits
 
     def start(self, model: nn.Module) -> None:
-        from decentsgd.comm.attaching import attach
-        from decentsgd.comm.channel import Channel
-        from decentsgd.training.methods import diloco
+        from decentsgd import Gossip, algorithms
 
         super().start(model)
-        channel = Channel(attach(None), timeout=120, survive=False)
-        self.outer = diloco.DiLoCo(model, channel, None, self.period, self.lr, self.momentum, self.bits)
+        rule = algorithms.DiLoCo(self.period, self.lr, self.momentum, self.bits)
+        self.outer = Gossip(model, algorithm=rule, timeout=120)
 
     def communicate(self) -> None:
         self.outer.step()

@@ -6,33 +6,41 @@ The classes load on first use, so that the commands can list the rules without t
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from decentsgd.algorithms.catalog import RULES, build  # noqa: F401
+from decentsgd.algorithms.catalog import RULES, build, usual_algorithm  # noqa: F401
 
 if TYPE_CHECKING:
     from decentsgd.algorithms.base import Algorithm
     from decentsgd.algorithms.choco import Choco
+    from decentsgd.algorithms.diloco import DiLoCo
     from decentsgd.algorithms.exact_diffusion import ExactDiffusion
     from decentsgd.algorithms.gradient_tracking import GradientTracking
     from decentsgd.algorithms.leader import Leader
+    from decentsgd.algorithms.local_sgd import LocalSGD
     from decentsgd.algorithms.mix import Mix
     from decentsgd.algorithms.neighbours import Neighbours
     from decentsgd.algorithms.outer import Outer
+    from decentsgd.algorithms.powersgd import PowerSGD
     from decentsgd.algorithms.push_sum import PushSum
     from decentsgd.algorithms.relay import Relay
+    from decentsgd.algorithms.sparseloco import SparseLoCo
     from decentsgd.algorithms.step import Everyone, Step
 
 __all__ = [
     "Algorithm",
     "Choco",
+    "DiLoCo",
     "Everyone",
     "ExactDiffusion",
     "GradientTracking",
     "Leader",
+    "LocalSGD",
     "Mix",
     "Neighbours",
     "Outer",
+    "PowerSGD",
     "PushSum",
     "Relay",
+    "SparseLoCo",
     "Step",
 ]
 

@@ -25,7 +25,7 @@ class Algorithm(ABC):
     so the other methods must then leave alone the entries of the state that it uses.
     """
 
-    #: The options of Gossip that the rule is right under; the others are refused. Add "wire_dtype" if the
+    #: The options of Gossip that the rule is right under; the others are refused. Add "wire" if the
     #: model travels by `mix_`, and "survive" if the rule copes with a source missing from `exchange`.
     supports: frozenset[str] = frozenset({"overlap"})
     #: Whether the rule reads `neighbours.loss`. `train` then passes the loss to `Gossip.step`.
@@ -40,6 +40,11 @@ class Algorithm(ABC):
     wrappable: bool = True
     #: The name of the schedule that it takes when none is given. None leaves that to the graph.
     usual_schedule: str | None = None
+
+    @property
+    def needs_streaming(self) -> bool:
+        """Whether, under overlap, a result must land a fixed number of steps after its exchange began."""
+        return self._has_own("after_rounds")
 
     def objection_to_schedule(self, schedule: Schedule) -> str | None:
         """Why the rule would be wrong on this schedule, if it would. Gossip then refuses to start."""
@@ -75,6 +80,12 @@ class Algorithm(ABC):
 
         Under overlap, x is the mixed snapshot, and the call comes when that arrives; for the steps in
         between there is none.
+        """
+
+    def after_overwrite(self, x: Tensor, step: Step) -> None:
+        """The user has replaced this rank's weights, as by loading a model. Forget where x used to be.
+
+        Other ranks may not have done so, so this must send nothing. What was in flight has been dropped.
         """
 
     def exact_average(self, x: Tensor, everyone: Everyone) -> None:

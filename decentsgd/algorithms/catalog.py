@@ -20,6 +20,8 @@ class Entry(NamedTuple):
     uses_loss: bool = False
     #: The rule's `usual_schedule`.
     schedule: str | None = None
+    #: Whether it has a graph. Otherwise all ranks meet.
+    gossips: bool = True
 
 
 RULES = {
@@ -32,7 +34,18 @@ RULES = {
     ),
     "exact-diffusion": Entry("exact_diffusion", "ExactDiffusion", "exact diffusion", schedule="metropolis"),
     "relay": Entry("relay", "Relay", "RelaySGD", schedule="spanning-tree"),
+    "allreduce": Entry("local_sgd", "AllReduce", "all-reduce", gossips=False),
+    "ring-allreduce": Entry("local_sgd", "RingAllReduce", "ring all-reduce", gossips=False),
+    "local-sgd": Entry("local_sgd", "LocalSGD", "local SGD", gossips=False),
+    "diloco": Entry("diloco", "DiLoCo", "DiLoCo", gossips=False),
+    "sparseloco": Entry("sparseloco", "SparseLoCo", "SparseLoCo", gossips=False),
+    "powersgd": Entry("powersgd", "PowerSGD", "PowerSGD", gossips=False),
 }
+
+
+def usual_algorithm(traffic: float | None, wire: str | None, asks_for_gossip: bool) -> str:
+    """The rule when none is named. `asks_for_gossip`: a graph, or another option of gossip, was given."""
+    return "mix"
 
 
 def build(name: str, /, **options: Any) -> Algorithm:

@@ -14,11 +14,11 @@ from decentsgd.exchange.scratch import cache_length
 class WithDrift(Wrapper):
     """Related to Scaffnew (Mishchenko et al., arXiv 2202.09357), but for any optimizer.
 
-        in each step:        x += lr c
-        after its rounds:    c += gain (what they added to x) / L
+        in each step:        x += c · lr / (the highest lr so far)
+        after its rounds:    c += gain · (what they added to x) / (the steps since any rank last exchanged)
 
-    L is the sum of lr since any rank last exchanged. All ranks have the same L, so their c sum to zero; a
-    rank's own sum would bias the optimum. It sends nothing, and keeps one copy of the model.
+    No rate enters the second line, so the ranks' c sum to zero whatever their rates, and a tiny rate cannot
+    blow c up. It sends nothing, and keeps one copy of the model.
     """
 
     uses_rates = True
@@ -28,17 +28,19 @@ class WithDrift(Wrapper):
         self._gain = gain
 
     def initial_state(self, x: Tensor, constant: bool) -> dict[str, Any]:
-        # The sums of lr are kept by (start, stop): "running" since the last exchange, "span" up to it.
-        own = {"c": torch.zeros_like(x), "running": {}, "span": {}}
+        # "running" counts the steps since the last exchange, and "span" those up to it.
+        own = {"c": torch.zeros_like(x), "highest": {}, "running": 0, "span": 0}
         return super().initial_state(x, constant) | {"_drift": own}
 
     def before_rounds(self, x: Tensor, step: Step) -> None:
         own = step.state["_drift"]
         for part, lr in step.rates:
-            x[part].add_(own["c"][part], alpha=lr)
-            own["running"][part.start, part.stop] = own["running"].get((part.start, part.stop), 0.0) + lr
+            key = part.start, part.stop
+            highest = own["highest"][key] = max(lr, own["highest"].get(key, 0.0))
+            x[part].add_(own["c"][part], alpha=lr / (highest or 1))
+        own["running"] += 1
         if step.rounds or step.averages:
-            own["span"], own["running"] = own["running"], {}
+            own["span"], own["running"] = own["running"], 0
         super().before_rounds(x, step)
 
     def after_rounds(self, x: Tensor, step: Step) -> None:
@@ -46,12 +48,10 @@ class WithDrift(Wrapper):
         own = step.state["_drift"]
         if step.rounds or step.averages:
             assert step.before is not None
-            for (start, stop), total in own["span"].items():
-                if total > 0:
-                    # In short parts, so that the difference needs no memory of the slice's size.
-                    parts = (each[start:stop].split(cache_length(x)) for each in (own["c"], x, step.before))
-                    for c, after, before in zip(*parts, strict=True):
-                        c.add_(after - before, alpha=self._gain / total)
+            # In short pieces, so that the difference needs no memory of the slice's size.
+            pieces = (each.split(cache_length(x)) for each in (own["c"], x, step.before))
+            for c, after, before in zip(*pieces, strict=True):
+                c.add_(after - before, alpha=self._gain / own["span"])
 
     def after_deaths(self, x: Tensor, everyone: Everyone) -> None:
         super().after_deaths(x, everyone)

@@ -22,7 +22,7 @@ class GradientTracking(Algorithm):
     its last gradient again, so the y still sum to what the g do.
     """
 
-    supports = frozenset({"wire_dtype"})
+    supports = frozenset({"wire"})
     usual_schedule = "metropolis"
     elementwise = True
     wrappable = False

@@ -27,7 +27,7 @@ class Leader(Algorithm):
     p1: float = 0.0
     p2: float = 0.0
 
-    supports = frozenset({"overlap", "wire_dtype", "survive"})
+    supports = frozenset({"overlap", "wire", "survive"})
     uses_loss = True
     elementwise = True
     keeps_mean = False

@@ -10,7 +10,7 @@ from decentsgd.algorithms.neighbours import Neighbours
 class Mix(Algorithm):
     """The weighted average, x_i += Σ w_ij (x_j − x_i): the rule of D-PSGD and MATCHA."""
 
-    supports = frozenset({"overlap", "wire_dtype", "survive"})
+    supports = frozenset({"overlap", "wire", "survive"})
     elementwise = True
 
     def update(self, x: Tensor, neighbours: Neighbours) -> None:

@@ -44,8 +44,11 @@ class Outer:
         if not (isinstance(self.warmup, Integral) and self.warmup >= 0):
             raise InputError(f"the outer step's warmup must be a whole number of steps, not {self.warmup!r}")
 
-    def momentum_after(self, steps: int) -> float:
-        return self.momentum * steps / self.warmup if steps < self.warmup else self.momentum
+    def step_(self, theta: Tensor, m: Tensor, delta: Tensor, steps: int) -> Tensor:
+        """Move θ and m, after so many steps of training, and return θ. It overwrites Δ."""
+        momentum = self.momentum * steps / self.warmup if steps < self.warmup else self.momentum
+        m.mul_(momentum).add_(delta)
+        return theta.sub_(delta.add_(m, alpha=momentum), alpha=self.lr)
 
 
 class WithOuter(Wrapper):
@@ -63,9 +66,13 @@ class WithOuter(Wrapper):
         super().after_rounds(x, step)
         own = step.state["_outer"]
         if self._is_due(own, step):
-            outer_step_(
-                x, own["theta"], own["m"], self._outer.lr, self._outer.momentum_after(step.number + 1)
-            )
+            delta = torch.sub(own["theta"], x, out=x)
+            x.copy_(self._outer.step_(own["theta"], own["m"], delta, step.number + 1))
+
+    def after_overwrite(self, x: Tensor, step: Step) -> None:
+        super().after_overwrite(x, step)
+        step.state["_outer"]["theta"].copy_(x)
+        step.state["_outer"]["m"].zero_()
 
     def _is_due(self, own: dict[str, Any], step: Step) -> bool:
         if self._outer.every is not None:  # a streamed slice may have been away in the very step
@@ -75,9 +82,3 @@ class WithOuter(Wrapper):
         if step.averages:
             own["rounds"] = 0
         return cycles > 0 or step.averages
-
-
-def outer_step_(x: Tensor, theta: Tensor, m: Tensor, lr: float, momentum: float) -> None:
-    delta = torch.sub(theta, x, out=x)
-    m.mul_(momentum).add_(delta)
-    x.copy_(theta.sub_(delta.add_(m, alpha=momentum), alpha=lr))

@@ -51,6 +51,9 @@ class PushSum(Algorithm):
         neighbours.mix_(x, {peer: mass / state["mass"] for peer, mass in gained.items()})
         state["last"].copy_(x)
 
+    def after_overwrite(self, x: Tensor, step: Step) -> None:
+        step.state["last"].copy_(x)
+
     def exact_average(self, x: Tensor, everyone: Everyone) -> None:
         state = everyone.state
         everyone.mean_(x.add_(state["last"] * (state["mass"] - 1)))  # of z + Δ; the masses' mean is 1

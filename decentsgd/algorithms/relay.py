@@ -6,7 +6,7 @@ from torch import Tensor
 
 from decentsgd.algorithms.base import Algorithm
 from decentsgd.algorithms.neighbours import Neighbours
-from decentsgd.algorithms.step import Everyone
+from decentsgd.algorithms.step import Everyone, Step
 from decentsgd.graph_manager import Schedule
 from decentsgd.graph_manager.analysis.weights import is_one_tree
 
@@ -43,6 +43,9 @@ class Relay(Algorithm):
         counts = _relayed(torch.ones(1, dtype=torch.int64, device=x.device), state["counts"], neighbours)
         state.update(sums=sums, counts=counts)
         x.copy_(sum(sums.values(), x * (n - sum(counts.values())))).div_(n)
+
+    def after_overwrite(self, x: Tensor, step: Step) -> None:
+        step.state.update(sums={}, counts={})
 
     def exact_average(self, x: Tensor, everyone: Everyone) -> None:
         everyone.mean_(x)

@@ -34,6 +34,9 @@ class Wrapper(Algorithm):
     def after_rounds(self, x: Tensor, step: Step) -> None:
         self._inner.after_rounds(x, step)
 
+    def after_overwrite(self, x: Tensor, step: Step) -> None:
+        self._inner.after_overwrite(x, step)
+
     def exact_average(self, x: Tensor, everyone: Everyone) -> None:
         self._inner.exact_average(x, everyone)
 

@@ -23,8 +23,8 @@ class _GpuReport(NamedTuple):
 class Transport:
     """Collective to construct. `places` are the devices that hold this rank's model."""
 
-    def __init__(self, channel: Channel, tag: int, places: Iterable[torch.device]) -> None:
-        self._channel, self._tag = channel, tag
+    def __init__(self, channel: Channel, tag: int, places: Iterable[torch.device], nccl: bool = True) -> None:
+        self._channel, self._tag, self._may_use_nccl = channel, tag, nccl
         self._places = set(places)
         self._gpus = [place for place in self._places if place.type == "cuda"]
         reports = channel.gather(self._report(), "at start-up")
@@ -48,7 +48,11 @@ class Transport:
     def carrier(self, gpu: torch.device) -> Carrier:
         if gpu not in self._carriers:
             channel, tag = self._channel, self._tag
-            self._carriers[gpu] = Staging(channel, tag, gpu) if channel.stages_cuda else Carrier(channel, tag)
+            self._carriers[gpu] = (
+                Staging(channel, tag, gpu)
+                if channel.stages_cuda and gpu.type == "cuda"
+                else Carrier(channel, tag)
+            )
         return self._carriers[gpu]
 
     def worker(self) -> Worker:
@@ -68,6 +72,7 @@ class Transport:
         gpu = devices.nccl_identity(self._gpus[0])
         objections = {
             "NCCL cannot survive a dead rank": self._channel.survive,
+            "the method reads the values on the host": not self._may_use_nccl,
             "DECENTSGD_NCCL is 0": switch("DECENTSGD_NCCL") is False,
             "DECENTSGD_STAGING is set": switch("DECENTSGD_STAGING") is not None,
             "a model lies on several devices": len(self._places) > 1,

@@ -1,7 +1,7 @@
 """Whole-model collectives: one rank's state for all, and the exact mean. All ranks call them."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -66,11 +66,17 @@ def _dense(model: nn.Module) -> dict[str, Tensor]:
 class Rest:
     """The frozen parameters and saved buffers in which the ranks differ. The others need not travel."""
 
-    def __init__(self, model: nn.Module, channel: Channel, counterparts: Channel | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        channel: Channel,
+        counterparts: Channel | None = None,
+        trained: Container[str] = (),
+    ) -> None:
         self._model = model
         self.names: list[str] = []
         self._parts: list[tuple[Channel, dict[str, Tensor], dict[str, Tensor]]] = []
-        for holders, tensors in _by_holders(untrained(model), channel, counterparts):
+        for holders, tensors in _by_holders(untrained(model, trained), channel, counterparts):
             names, misshapen = _compare(tensors, holders, _AVERAGING)
             if misshapen and channel.is_first:
                 warnings.warn(
@@ -88,7 +94,7 @@ class Rest:
     def average_(self) -> None:
         """Call it once the trainable parameters are equal. What has no mean is taken from the first rank."""
         for holders, means, taken in self._parts:
-            _in_bundles(means.values(), partial(holders.mean_, what=_AVERAGING))
+            mean_(means.values(), holders, _AVERAGING)
             derived_buffers.refit_(self._model, taken)
             _from_first_(taken.values(), holders, _AVERAGING)
 
@@ -100,13 +106,15 @@ def averaged(
     average_parameters: Callable[[], None],
     counterparts: Channel | None = None,
     keep_writes: bool = False,
+    trained: Collection[str] = (),
 ) -> Iterator[None]:
     """The mean model inside the block, and this rank's own afterwards.
 
-    With `keep_writes`, a tensor that the block has changed stays as the block left it.
+    With `keep_writes`, a tensor that the block has changed stays as the block left it. `trained` names the
+    frozen parameters that `average_parameters` sees to.
     """
-    rest = Rest(model, channel, counterparts)
-    with preserved(model, rest.names) as saved:
+    rest = Rest(model, channel, counterparts, trained)
+    with preserved(model, [*rest.names, *trained]) as saved:
         average_parameters()
         rest.average_()
         means = {name: _checksum(t) for name, t in _dense(model).items() if keep_writes and name in saved}
@@ -122,7 +130,11 @@ def average_parameters_(model: nn.Module, channel: Channel) -> None:
     """The plain mean of the trainable parameters, for a model that no rule looks after."""
     tensors = [tensor for _, tensor in trainable(model)]
     require_finite({"parameters": tensors}, channel, _AVERAGING)
-    _in_bundles(tensors, lambda flat: channel.mean_(flat, _AVERAGING))
+    mean_(tensors, channel, _AVERAGING)
+
+
+def mean_(tensors: Iterable[Tensor], channel: Channel, what: str) -> None:
+    _in_bundles(tensors, partial(channel.mean_, what=what))
 
 
 def require_finite(named: Mapping[str, Iterable[Tensor]], channel: Channel, what: str) -> None:

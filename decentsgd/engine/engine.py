@@ -1,27 +1,24 @@
-"""Runs an update rule on the slices of a model."""
+"""A step, an exact average and a change of members, on a model in slices."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from decentsgd.algorithms import Algorithm, Everyone, Step
+from decentsgd.algorithms import Algorithm, Step
 from decentsgd.engine import averaging
+from decentsgd.engine.events import Counters, Events, MembersChanged
+from decentsgd.engine.exchange import Exchange
+from decentsgd.engine.hooks import OptimizerHooks
+from decentsgd.engine.masters import MasterWeights
 from decentsgd.engine.nodes import Nodes
-from decentsgd.engine.optimizers import OptimizerWatch, Rates
-from decentsgd.engine.overlapped import Overlapped
-from decentsgd.engine.rounds import RoundRunner, Turn
-from decentsgd.engine.settings import OPTIMIZER_HOOKS, Settings, needs_optimizer
+from decentsgd.engine.plan import Plan
+from decentsgd.engine.planner import require_stable_momentum
 from decentsgd.engine.sketch import sketch
+from decentsgd.engine.sliced_model import SlicedModel, plain_tensors
 from decentsgd.engine.slices import Slice
-from decentsgd.engine.streamed import Streamed
-from decentsgd.engine.timing import Blocking
-from decentsgd.engine.topology import Topology
-from decentsgd.exchange.mixer import Mixer
-from decentsgd.exchange.wires import build_wire
 
 
 class Engine:
@@ -29,95 +26,80 @@ class Engine:
 
     def __init__(
         self,
-        model: nn.Module,
+        module: nn.Module,
         optimizers: Sequence[Optimizer],
         nodes: Nodes,
-        settings: Settings,
-        topology: Topology,
+        plan: Plan,
+        exchange: Exchange,
         equal: bool,
     ) -> None:
+        self.nodes, self.plan, self.exchange = nodes, plan, exchange
         self.steps = 0
-        self._model, self.nodes, self._settings, self._topology = model, nodes, settings, topology
-        self._channel = nodes.channel
-        in_place = not settings.overlap and nodes.place() is None
-        self.mixer = Mixer(nodes.channel, build_wire(settings.wire), settings.piece_bytes, in_place)
-        self._runner = RoundRunner(
-            settings.wrapped_rule(), self.mixer, nodes, settings.seed, settings.relaxation
+        #: The ranks that take part. It changes only between steps, and on all of them alike.
+        self.members = tuple(nodes.channel.members)
+        self.counters = Counters()
+        self.events = Events(self.counters.count)
+        self.model = SlicedModel(module, nodes, plan, exchange, self.events, equal)
+        self.hooks = OptimizerHooks(self.model, optimizers)
+        self.masters = MasterWeights(module, self.hooks.optimizers)
+        self._optimizers = list(map(id, optimizers))
+        nodes.channel.from_first(
+            lambda: require_stable_momentum(plan, nodes, exchange, optimizers),
+            "at start-up",
+            nodes.channel.patience,
         )
-        hooked = any(map(self.rule._has_own, ("before_rounds", "after_rounds")))
-        self._in_every_step = hooked or settings.streams or nodes.diverges
-        self._watch = None
-        with _plain_tensors():
-            self._lay_out(equal, "at start-up")
-        if settings.lr_factor != 1 or needs_optimizer(self.rule):
-            self._watch = OptimizerWatch(optimizers, model, settings.lr_factor, self._around_optimizer)
-            self._watch.locate(self.flat, self.slices)
+        acts_when_silent = any(map(self.rule._has_own, ("before_rounds", "after_rounds")))
+        self._in_every_step = acts_when_silent or nodes.diverges or self.hooks.overwrites is not None
 
     @property
     def rule(self) -> Algorithm:
-        """The user's rule, inside those that the settings add."""
-        return self._runner.rule
+        """The user's rule, inside those that the plan adds."""
+        return self.exchange.rule
 
     def step(self, loss: float | Tensor | None) -> None:
-        t, every = self.steps, self._settings.average_every
+        t, every = self.steps, self.plan.average_every
         what = f"in step {t}"
-        if loss is not None and self._settings.rule.uses_loss:
+        loss = loss.detach() if isinstance(loss, Tensor) else loss
+        if loss is not None and self.plan.rule.uses_loss:
             loss = self.nodes.pooled_loss(loss, what)
+        self.hooks.require_common_gradients()
+        self._meet_new_optimizers()
         if every is not None and (t + 1) % every == 0:
-            with self._as_one_node(what):
-                self.timing.finish()
-                self.require_finite(what)
-                for part in self.slices:
-                    step = Step(t, part.state, self._rates(part), averages=True)
-                    self.timing.run_now(Turn(part, (), step, None), self._average_in_step)
-        elif self._in_every_step or self._topology.links_at(t):
-            with self._as_one_node(what):
-                self.timing.step(t, [self._turn(part, t, loss) for part in self.slices])
-        if self._watch is not None:
-            self._watch.reset()
-        self.steps += 1
+            with self._changing(what):
+                self._average_in_step(what)
+        elif self._in_every_step or self.model.loop.is_due(t):
+            with self._changing(what):
+                self.model.loop.step(t, self._describe, loss)
+        self.set_steps(t + 1)
 
-    def take_no_gradient(self) -> None:
-        """For a rank that has run out of data. A rule that tracks gradients must not go on with its last."""
-        if self._watch is not None and any(map(self.rule._has_own, OPTIMIZER_HOOKS)):
-            with self.current():
-                for part in self.slices:
-                    x = part.of(self.flat.parameters)
-                    step = Step(
-                        self.steps, part.state, self._watch.rates(part, True), gradient=torch.zeros_like(x)
-                    )
-                    self.rule.before_optimizer_step(x, step)
-                    self.rule.after_optimizer_step(x, step)
-
-    def highest_rate(self) -> float:
-        return 0.0 if self._watch is None else self._watch.highest_rate()
+    def set_steps(self, steps: int) -> None:
+        self.steps = steps
+        self.hooks.begin_step(steps)
 
     def finish(self) -> None:
-        with self._as_one_node("to finish"):
-            self.timing.finish()
+        with self._changing("to finish"):
+            self.model.loop.finish()
 
     def average(self, lasts: bool) -> None:
         """Set the parameters to the rule's exact average of them, with whatever is in flight added."""
-        with self._as_one_node(what := "to average the model"):
-            for part, change in self.timing.changes():
-                part.of(self.flat.parameters).add_(change)
-            self.require_finite(what)
-            for part in self.slices:
-                self.rule.exact_average(part.of(self.flat.parameters), self._everyone(part, lasts, what))
+        model, what = self.model, "to average the model"
+        with self._changing(what) if lasts else self._as_one_node(what):
+            for part, change in model.loop.changes():
+                part.of(model.buffers).add_(change)
+            averaging.require_finite({"parameters": model.buffers}, self.nodes.channel, what)
+            for part in model.slices:
+                self.rule.exact_average(part.of(model.buffers), model.everyone(part, lasts, what))
+        averaging.mean_(self.masters.for_evaluation(), self.nodes.holders, what)
 
-    def disagreement(self, exact: bool) -> float:
-        """The mean over nodes of the squared distance to their mean."""
-        channel, nodes = self._channel, self.nodes
-        with self.current():
-            self.timing.changes()
-            before, mine = channel.bytes_sent, 0.0
-            for stripe in sorted({part.stripe for part in self.slices}):
-                values = [part.of(self.flat.parameters) for part in self.slices if part.stripe == stripe]
-                mine += averaging.distance(
-                    values if exact else [sketch(values)], channel, nodes.carriers(stripe)
-                )
-            self.mixer.bytes_sent += channel.bytes_sent - before
-        totals = channel.gather(mine, averaging.MEASURING)
+    def disagreement(self, exact: bool, counts: bool) -> float:
+        """The mean over nodes of the squared distance to their mean. `counts`: its bytes are reported."""
+        model, nodes, mine = self.model, self.nodes, 0.0
+        with model.current(), model.counting() if counts else nullcontext():
+            for stripe in sorted({part.stripe for part in model.slices}):
+                values = [part.of(model.buffers) for part in model.slices if part.stripe == stripe]
+                values = values if exact else [sketch(values)]
+                mine += averaging.distance(values, nodes.channel, nodes.carriers(stripe))
+        totals = nodes.channel.gather(mine, averaging.MEASURING)
         return sum(totals.values()) / (nodes.count if nodes.place() else len(totals))
 
     def restart(self, values: Sequence[Tensor], steps: int, bytes_sent: int, equal: bool, what: str) -> None:
@@ -125,136 +107,83 @@ class Engine:
 
         Only the values in this rank's slices count.
         """
-        self.timing.finish()
-        self.steps, self.mixer.bytes_sent = steps, bytes_sent
-        self.mixer.checks.not_finite.clear()
-        for x, value in zip(self.flat.parameters, values, strict=True):
+        model = self.model
+        model.loop.discard()
+        for x, value in zip(model.buffers, values, strict=True):
             x.copy_(value)
-        self.nodes.spread_(self.flat.parameters, what)
-        for part in self.slices:
-            part.state = self._first_state(part, equal, what)
+        self.nodes.spread_(model.buffers, what)
+        model.start_states(model.buffers if equal else None, what)
+        self.go_on_from(steps, bytes_sent)
 
-    def require_finite(self, what: str) -> None:
-        averaging.require_finite({"parameters": self.flat.parameters}, self._channel, what)
+    def go_on_from(self, steps: int, bytes_sent: int) -> None:
+        """Call it once the parameters and the slices' states have been loaded."""
+        self.set_steps(steps)
+        self.counters.bytes_sent = bytes_sent
+        self.exchange.checks.not_finite.clear()
+        self.hooks.mark()
 
-    def follow_deaths(self) -> None:
-        """Plan again for the ranks that are left."""
-        self.timing.changes()
-        self._topology.replan()
-        self._runner.rule = self._settings.fitted_to(self._topology.schedule).wrapped_rule()
+    def set_members(self, members: Sequence[int]) -> None:
+        """Go on among these ranks. All of them call it before the same step."""
+        model, what = self.model, "after a death"
+        model.loop.wait()
+        self.exchange.set_members(members)
+        before, self.members = self.members, tuple(members)
+        self.events.emit(MembersChanged(self.steps, before, self.members))
         if self.rule._has_own("after_deaths"):
-            with self.current():
-                self.timing.finish()
-                for part in self.slices:
-                    everyone = self._everyone(part, True, "after a death")
-                    self.rule.after_deaths(part.of(self.flat.parameters), everyone)
-
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Inside, the flat buffers are the model, whatever the user has done to it.
-
-        If the user has changed its layout, entering is collective.
-        """
-        with _plain_tensors():
-            in_place = self.flat.in_place()
-            if not (in_place or self.flat.fits()):
-                self._lay_out_again()
-            with self.flat.current(in_place):
-                yield
+            with self._changing(what), model.counting():
+                model.loop.finish()
+                for part in model.slices:
+                    self.rule.after_deaths(part.of(model.buffers), model.everyone(part, True, what))
 
     def close(self) -> None:
-        with _plain_tensors():
-            if self.flat.fits():
+        with plain_tensors():
+            if self.model.flat.fits():
                 self.finish()
-            else:
-                self._hand_over_changes()
-            self.flat.release()
-        self.timing.close()
-        self.mixer.close()
-        if self._watch is not None:
-            self._watch.close()
-        del self.flat, self.slices, self.timing, self._watch, self._runner
+            self.model.release()
+        self.exchange.close()
+        self.hooks.optimizers.close()
+        del self.model, self.hooks, self.masters
 
     @contextmanager
     def _as_one_node(self, what: str) -> Iterator[None]:
-        """As `current`, and what the block does to this rank's slices is done to its whole site's model."""
-        with self.current():
-            self.nodes.pool_(self.flat.parameters, what)
+        """What the block does to this rank's slices is done to its whole site's model."""
+        with self.model.current():
+            self.nodes.pool_(self.model.buffers, what)
             yield
-            self.nodes.spread_(self.flat.parameters, what)
+            self.nodes.spread_(self.model.buffers, what)
 
-    def _everyone(self, part: Slice, lasts: bool, what: str) -> Everyone:
-        return Everyone(part.state, lasts, self._channel, what, self.nodes.carriers(part.stripe))
+    @contextmanager
+    def _changing(self, what: str) -> Iterator[None]:
+        """As `_as_one_node`, for a block whose changes last. It respects weights that the user wrote."""
+        model = self.model
+        with plain_tensors(), self.masters.following(), model.current():
+            overwritten = self.hooks.overwritten(learn=True)
+            self.nodes.pool_(model.buffers, what)
+            if overwritten:
+                model.loop.discard()
+                for part in model.slices:
+                    self.rule.after_overwrite(part.of(model.buffers), Step(self.steps, part.state))
+            yield
+            self.nodes.spread_(model.buffers, what)
+            self.hooks.mark()
 
-    def _turn(self, part: Slice, t: int, loss: float | Tensor | None) -> Turn:
-        links = self._topology.links_at(t + part.lead, self.nodes.carriers(part.stripe))
-        # Reading a tensor waits for its device, so only a step that talks does.
-        value = (
-            None if loss is None or not links else float(loss.detach() if isinstance(loss, Tensor) else loss)
-        )
-        return Turn(part, links, Step(t, part.state, self._rates(part), len(links)), value)
+    def _meet_new_optimizers(self) -> None:
+        self.masters.look()
+        if (optimizers := list(map(id, self.hooks.optimizers))) != self._optimizers:
+            require_stable_momentum(self.plan, self.nodes, self.exchange, self.hooks.optimizers)
+            self._optimizers = optimizers
 
-    def _rates(self, part: Slice) -> Rates:
-        return self._watch.rates(part, True) if self._watch is not None and self.rule.uses_rates else []
+    def _describe(self, part: Slice) -> Step:
+        rates = self.hooks.optimizers.rates(self.model.flat, part) if self.rule.uses_rates else []
+        return Step(self.steps, part.state, rates)
 
-    def _average_in_step(self, x: Tensor, turn: Turn) -> None:
-        before = self._channel.bytes_sent
-        self.rule.exact_average(x, self._everyone(turn.slice, True, f"in step {self.steps}"))
-        self.mixer.bytes_sent += self._channel.bytes_sent - before
-
-    def _around_optimizer(self, before: bool) -> None:
-        name = OPTIMIZER_HOOKS[not before]
-        if self._watch is not None and self.rule._has_own(name):
-            with self.current(), self._watch.gradients() as gradients:
-                for part in self.slices:
-                    step = Step(
-                        self.steps, part.state, self._watch.rates(part, False), gradient=part.of(gradients)
-                    )
-                    getattr(self.rule, name)(part.of(self.flat.parameters), step)
-
-    def _lay_out(self, equal: bool, what: str) -> None:
-        settings, runner = self._settings, self._runner
-        self.flat = self.nodes.flatten(self._model, self.mixer.allocate)
-        buffers = self.flat.parameters
-        self.mixer.prepare(buffers)
-        self.slices = self.nodes.carried(settings.slices(self.flat.slots))
-        self.timing = Blocking(runner, buffers, self.slices)
-        if settings.streams:
-            self.timing = Streamed(runner, buffers, self.slices, self.mixer.worker(), settings.delay or 1)
-        elif settings.overlap:
-            self.timing = Overlapped(runner, buffers, self.slices, self.mixer.worker())
-        with self.flat.current():
-            for part in self.slices:
-                part.state = self._first_state(part, equal, what)
-
-    def _first_state(self, part: Slice, equal: bool, what: str) -> dict[str, Any]:
-        x = part.of(self.flat.parameters)
-        if not equal and self.rule._has_own("initial_state"):  # it is promised a common point
-            x = self._everyone(part, True, what).mean_(x.clone())
-        return self.rule.initial_state(x, self._topology.schedule.constant)
-
-    def _lay_out_again(self) -> None:
-        self._hand_over_changes()
-        self.timing.close()
-        self.flat.release()
-        what = "to cast, freeze, unfreeze or add the same parameters before the same step"
-        self.nodes.require_same_model(self._model, what)
-        self._lay_out(False, what)
-        if self._watch is not None:
-            self._watch.locate(self.flat, self.slices)
-
-    def _hand_over_changes(self) -> None:
-        """Add what is in flight to those parameters that are still there, wherever they lie now."""
-        if not ((changes := self.timing.changes()) or self.nodes.place()):
-            return
-        buffers = [torch.zeros_like(x) for x in self.flat.parameters]
-        for part, change in changes:
-            part.of(buffers).add_(change)
-        self.nodes.spread_(buffers, "to take in a changed model")
-        self.flat.add_to_model(buffers)
-
-
-@contextmanager
-def _plain_tensors() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+    def _average_in_step(self, what: str) -> None:
+        model = self.model
+        model.loop.finish()
+        averaging.require_finite({"parameters": model.buffers}, self.nodes.channel, what)
+        with model.counting():
+            for part in model.slices:
+                step, everyone = self._describe(part), model.everyone(part, True, what)
+                step.averages = True
+                self.rule.before_rounds(part.of(model.buffers), step)
+                model.loop.run_in_place(part, step, partial(self.rule.exact_average, everyone=everyone))

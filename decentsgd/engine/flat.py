@@ -7,7 +7,7 @@ The exception is an RNN on a GPU. cuDNN wants its weights together in a storage 
 would otherwise gather them in every call. They stay there, and are copied in and out when they are mixed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -29,13 +29,13 @@ class FlatState:
     """`parameters` holds one real, flat tensor for each dtype and device of the trainable parameters.
 
     The parameter objects stay the same, as do their dtypes, strides and ties. Use the buffers only inside
-    `current()`.
+    `current()`. They also hold the frozen parameters that are named in `also`, which may grow.
     """
 
-    def __init__(self, model: nn.Module, allocate: Allocator = private) -> None:
-        self._model = model
-        self.slots = lay_out(model)
-        tensors = dict(trainable(model))
+    def __init__(self, model: nn.Module, allocate: Allocator = private, also: Container[str] = ()) -> None:
+        self._model, self._also = model, also
+        self.slots = lay_out(model, also)
+        tensors = dict(trainable(model, also))
         likes = {slot.buffer: tensors[slot.name] for slot in self.slots}
         self.parameters = [
             allocate(length, likes[buffer].dtype.to_real(), likes[buffer].device)
@@ -56,8 +56,8 @@ class FlatState:
         """Whether the model's parameters, which the user may have replaced, still fit these buffers."""
         if self.in_place():
             return True
-        tensors = dict(trainable(self._model))
-        return lay_out(self._model) == self.slots and all(
+        tensors = dict(trainable(self._model, self._also))
+        return lay_out(self._model, self._also) == self.slots and all(
             tensors[slot.name].device == self.parameters[slot.buffer].device for slot in self.slots
         )
 
@@ -95,11 +95,15 @@ class FlatState:
         self._move_out(list(self._model.parameters()))
 
     def in_place(self) -> bool:
-        found = [p.data_ptr() for p in self._model.parameters() if p.requires_grad and p.numel()]
-        return found == self._addresses
+        mixed = (p for name, p in self._model.named_parameters() if p.requires_grad or name in self._also)
+        return [p.data_ptr() for p in mixed if p.numel()] == self._addresses
+
+    def slots_in_buffers(self) -> list[Slot]:
+        """Those of the parameters that live in the buffers, and are not only copied in and out."""
+        return [s for s, at, home in zip(self.slots, self._addresses, self._homes, strict=True) if at == home]
 
     def _gather(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        tensors, visits = dict(trainable(self._model)), []
+        tensors, visits = dict(trainable(self._model, self._also)), []
         apart = self._keep_apart(tensors)
         astray = {
             place: [tensors[slot.name] for slot in slots]
@@ -159,7 +163,7 @@ class FlatShards(FlatState):
         pass
 
     def in_place(self) -> bool:
-        return [shard.data_ptr() for _, shard in trainable(self._model)] == self._addresses
+        return [shard.data_ptr() for _, shard in trainable(self._model, self._also)] == self._addresses
 
     def _immovable(self, tensors: dict[str, Tensor]) -> set[str]:
         return set(tensors)

@@ -1,7 +1,7 @@
 """Where each of a model's trainable parameters lies in its flat buffers."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ class Slot(NamedTuple):
     stride: tuple[int, ...]
     buffer: int
     offset: int
+    is_embedding: bool
 
     def view(self, buffers: list[Tensor]) -> Tensor:
         flat = buffers[self.buffer]
@@ -38,18 +39,25 @@ class Slot(NamedTuple):
         return f"{self.name} {self.dtype} {list(self.shape)} with strides {list(self.stride)}"
 
 
-def trainable(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Of a sharded parameter, this rank's shard."""
+def trainable(model: nn.Module, also: Container[str] = ()) -> Iterator[tuple[str, Tensor]]:
+    """And the frozen parameters named in `also`. Of a sharded parameter, this rank's shard."""
     for name, parameter in model.named_parameters():
         _require_values(f"parameter {name}", parameter)
-        if parameter.requires_grad and (tensor := local(parameter)).numel():
+        if (parameter.requires_grad or name in also) and (tensor := local(parameter)).numel():
             if tensor.layout != torch.strided:
                 raise InputError(f"parameter {name} is sparse; only dense parameters can be mixed")
             yield name, tensor
 
 
-def lay_out(model: nn.Module) -> list[Slot]:
-    tensors = dict(trainable(model))
+def lay_out(model: nn.Module, also: Container[str] = ()) -> list[Slot]:
+    tensors = dict(trainable(model, also))
+    tables = {
+        id(p)
+        for m in model.modules()
+        if isinstance(m, nn.Embedding | nn.EmbeddingBag)
+        for p in m.parameters()
+    }
+    embeddings = {name for name, parameter in model.named_parameters() if id(parameter) in tables}
     _refuse_partial_overlap(tensors)
     buffers = list(dict.fromkeys((tensor.dtype, tensor.device) for tensor in tensors.values()))
     ends = [0] * len(buffers)
@@ -62,9 +70,8 @@ def lay_out(model: nn.Module) -> list[Slot]:
         if place not in offsets:
             offsets[place] = ends[buffer]
             ends[buffer] += tensor.numel()
-        slots[name] = Slot(
-            name, tensor.dtype, tuple(tensor.shape), _dense_stride(tensor), buffer, offsets[place]
-        )
+        shape, stride = tuple(tensor.shape), _dense_stride(tensor)
+        slots[name] = Slot(name, tensor.dtype, shape, stride, buffer, offsets[place], name in embeddings)
     return [slots[name] for name in tensors]
 
 
@@ -73,15 +80,15 @@ def buffer_lengths(slots: Sequence[Slot]) -> list[int]:
     return [max(slot.span[1] for slot in slots if slot.buffer == buffer) for buffer in buffers]
 
 
-def describe_model(model: nn.Module) -> dict[str, list[str]]:
+def describe_model(model: nn.Module, also: Container[str] = ()) -> dict[str, list[str]]:
     """What must be equal on all ranks. Buffers that the model does not save are caches, and may differ."""
-    slots = lay_out(model)
+    slots = lay_out(model, also)
     for name, buffer in model.named_buffers():
         _require_values(f"buffer {name}", buffer)
     return {
         "model": [str(slot) for slot in slots],
         "model's frozen parameters or buffers": [
-            f"{name} {tensor.dtype} {list(tensor.shape)}" for name, tensor in untrained(model).items()
+            f"{name} {tensor.dtype} {list(tensor.shape)}" for name, tensor in untrained(model, also).items()
         ],
         "model's ties or devices": [
             f"{slot.name} in buffer {slot.buffer} at {slot.offset}" for slot in slots
@@ -89,9 +96,11 @@ def describe_model(model: nn.Module) -> dict[str, list[str]]:
     }
 
 
-def untrained(model: nn.Module) -> dict[str, Tensor]:
+def untrained(model: nn.Module, trained: Container[str] = ()) -> dict[str, Tensor]:
     """The rest of the model's state: frozen parameters, and the buffers that its state_dict holds."""
-    tensors: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if not p.requires_grad}
+    tensors: dict[str, Tensor] = {
+        name: p for name, p in model.named_parameters() if not (p.requires_grad or name in trained)
+    }
     for name, buffer in model.named_buffers():
         owner, _, own_name = name.rpartition(".")
         module = model

@@ -1,6 +1,6 @@
 """Which ranks stand for which node of the graph. Here each rank is a node; `sites.py` has the other cases."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from fractions import Fraction
 from typing import Any
@@ -31,6 +31,11 @@ class Nodes:
         self._mates = [channel.rank]
         self.cautions: list[str] = []
 
+    @property
+    def holders(self) -> Channel:
+        """The ranks that hold the same parameters as this one."""
+        return self.counterparts or self.channel
+
     def place(self) -> dict[str, Any] | None:
         """This rank's place in its site, as a saved state records it."""
         return None
@@ -58,12 +63,12 @@ class Nodes:
         """Those that this rank exchanges, and keeps the rule's state for."""
         return slices
 
-    def require_same_model(self, model: nn.Module, what: str) -> None:
-        facts = self.channel.together(lambda: describe_model(model), what)
-        self.channel.together(lambda: (self.counterparts or self.channel).require_same(facts, what), what)
+    def require_same_model(self, model: nn.Module, what: str, also: Container[str] = ()) -> None:
+        facts = self.channel.together(lambda: describe_model(model, also), what)
+        self.channel.together(lambda: self.holders.require_same(facts, what), what)
 
-    def flatten(self, model: nn.Module, allocate: Allocator) -> FlatState:
-        return FlatState(model, allocate)
+    def flatten(self, model: nn.Module, allocate: Allocator, also: Container[str]) -> FlatState:
+        return FlatState(model, allocate, also)
 
     def broadcast_(self, model: nn.Module) -> list[str]:
         """Give every node the first one's model. Returns the names of the tensors that differed."""

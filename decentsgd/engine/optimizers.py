@@ -1,18 +1,28 @@
-"""The user's optimizer, as rules see it: its learning rates and gradients, by their place in a slice."""
+"""The optimizers that step a model. The engine reads their rates and gradients, and never sets a rate.
 
-from collections.abc import Callable, Iterator, Sequence
+Those that the user did not name are found when they first step, so one that is made anew is followed too.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import cache
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from decentsgd.engine.flat import FlatState
 from decentsgd.engine.slices import Slice
 from decentsgd.errors import InputError
 
 Rates = list[tuple[slice, float]]
+_Group = tuple[int, int]  # an optimizer's id, and the number of one of its parameter groups
+
+_this_thread = threading.local()  # virtual ranks are threads, and each has optimizers of its own
 
 
 def checked_optimizers(given: Any, model: nn.Module) -> list[Optimizer]:
@@ -21,83 +31,89 @@ def checked_optimizers(given: Any, model: nn.Module) -> list[Optimizer]:
     for index, optimizer in enumerate(optimizers):
         while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
             optimizer = optimizers[index] = inner
-        if not isinstance(optimizer, Optimizer) or not isinstance(optimizers[index], Optimizer):
+        if not isinstance(optimizer, Optimizer):
             raise InputError(
                 f"optimizer must be a torch.optim.Optimizer or a list of them, not {optimizer!r}"
             )
-        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        if held.isdisjoint(map(id, model.parameters())):
+        if not _steps(optimizer, model):
             raise InputError(
-                "the optimizer holds none of this model's parameters; build it on model.parameters()"
+                "the optimizer holds none of this model's parameters; build it on model.parameters(), or "
+                "leave optimizer= out if it steps master copies of them"
             )
     return optimizers
 
 
-class OptimizerWatch:
-    """Hooks around each optimizer's step, in which the model's learning rates are multiplied by `factor`."""
+def held_by(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
-    def __init__(
-        self, optimizers: Sequence[Optimizer], model: nn.Module, factor: float, tell: Callable[[bool], None]
-    ) -> None:
-        """`tell(True)` is called before a step, and `tell(False)` after it."""
-        self._optimizers, self._model, self._factor, self._tell = optimizers, model, factor, tell
-        self._parts: dict[Slice, list[tuple[slice, Optimizer, int]]] = {}
-        self._stepped: dict[tuple[Optimizer, int], float] = {}
-        self._users: dict[tuple[Optimizer, int], Any] = {}  # the rates to put back
-        self._stepping: Optimizer | None = None
-        self._hooks = [
-            hook
-            for each in optimizers
-            for hook in (each.register_step_pre_hook(self._before), each.register_step_post_hook(self._after))
+
+class Listener(Protocol):
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """The gradients are ready. With a closure, this comes after it."""
+
+    def after_optimizer_step(self, optimizer: Optimizer) -> None: ...
+
+
+class Optimizers:
+    """It keeps neither the optimizers nor the listener alive."""
+
+    def __init__(self, given: Sequence[Optimizer], model: nn.Module, listener: Listener, rates: bool) -> None:
+        self._model, self._listener, self._sums_rates = model, weakref.proxy(listener), rates
+        self._hooks = weakref.WeakKeyDictionary[Optimizer, list[Any]]()
+        #: Optimizers that have stepped in this thread, but hold none of the model's parameters.
+        self.others = weakref.WeakSet[Optimizer]()
+        self._located: object = None
+        self._parts: dict[Slice, list[tuple[slice, _Group]]] = {}
+        self._sums: dict[_Group, float] = {}
+        self._depth: dict[int, int] = {}  # a step that calls its parent class's comes here twice
+        for optimizer in given:
+            self.follow(optimizer)
+        _watch_all_optimizers()
+        vars(_this_thread).setdefault("watchers", weakref.WeakSet()).add(self)
+
+    def __iter__(self) -> Iterator[Optimizer]:
+        return iter(list(self._hooks))
+
+    def follow(self, optimizer: Optimizer) -> None:
+        if optimizer in self._hooks:
+            return
+        if not _steps(optimizer, self._model):
+            self.others.add(optimizer)
+            return
+        self._hooks[optimizer] = [
+            optimizer.register_step_pre_hook(_weakly(self._before)),
+            optimizer.register_step_post_hook(_weakly(self._after)),
         ]
 
-    def locate(self, flat: FlatState, slices: Sequence[Slice]) -> None:
-        """Find each group's parameters in the slices. Neighbours in one group become one part."""
-        self._flat, self._slices, self._sizes = flat, slices, self._group_sizes()
-        holders = {
-            id(parameter): (optimizer, index)
-            for optimizer in self._optimizers
-            for index, group in enumerate(optimizer.param_groups)
-            for parameter in group["params"]
-        }
-        tensors = dict(self._model.named_parameters())
-        self._ours = {holders[id(tensor)] for tensor in tensors.values() if id(tensor) in holders}
-        self._parts = {part: [] for part in slices}
-        for slot in sorted(flat.slots, key=lambda slot: slot.span):
-            for part, found in self._parts.items():
-                where, holder = part.overlap(slot), holders.get(id(tensors[slot.name]))
-                if where is None or holder is None or (found and found[-1][0].stop > where.start):
-                    continue
-                if found and found[-1][1:] == holder and found[-1][0].stop == where.start:
-                    where = slice(found.pop()[0].start, where.stop)
-                found.append((where, *holder))
-
-    def rates(self, part: Slice, so_far: bool) -> Rates:
-        """The rates of the step at hand or, with `so_far`, their sums since `reset`.
+    def rates(self, flat: FlatState, part: Slice, only: Optimizer | None = None) -> Rates:
+        """Each part of the slice with the sum of its rates since `reset`, or with one optimizer's rate.
 
         A rank whose optimizer skipped the step counts its rates all the same, as the other ranks do.
         """
-        if self._sizes != self._group_sizes():
-            self.locate(self._flat, self._slices)
-        sums = self._stepped if so_far else {}
+        groups = {(id(each), k): group for each in self for k, group in enumerate(each.param_groups)}
+        layout = id(flat), [(key, len(group["params"])) for key, group in groups.items()]
+        if layout != self._located:
+            self._located, self._parts = layout, {}
+        if part not in self._parts:
+            self._parts[part] = self._locate(flat, part, groups)
+        sums = self._sums if only is None else {}
         return [
-            (where, sums[optimizer, index] if (optimizer, index) in sums else self._rate(optimizer, index))
-            for where, optimizer, index in self._parts[part]
-            if so_far or optimizer is self._stepping
+            (where, sums[key] if key in sums else _rate(groups[key]))
+            for where, key in self._parts[part]
+            if only is None or key[0] == id(only)
         ]
 
-    def highest_rate(self) -> float:
-        return max((self._rate(*key) for key in self._ours), default=0.0)
-
     def reset(self) -> None:
-        self._stepped.clear()
+        self._sums.clear()
+        self._depth.clear()
 
     @contextmanager
-    def gradients(self) -> Iterator[list[Tensor]]:
+    def gradients(self, flat: FlatState, names: Collection[str] | None = None) -> Iterator[list[Tensor]]:
         """The gradients, laid out as the parameters are. What the block changes in them is kept."""
-        buffers = [torch.zeros_like(x) for x in self._flat.parameters]
+        buffers = [torch.zeros_like(x) for x in flat.parameters]
         tensors = dict(self._model.named_parameters())
-        views = [(tensors[slot.name], slot.view(buffers)) for slot in self._flat.slots]
+        slots = (slot for slot in flat.slots if names is None or slot.name in names)
+        views = [(tensors[slot.name], slot.view(buffers)) for slot in slots]
         for tensor, view in views:
             if tensor.grad is not None:
                 view.copy_(tensor.grad.to_dense())
@@ -111,56 +127,77 @@ class OptimizerWatch:
                 tensor.grad = view.clone()
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        getattr(_this_thread, "watchers", set()).discard(self)
+        for hooks in self._hooks.values():
+            for hook in hooks:
+                hook.remove()
 
-    def _group_sizes(self) -> list[int]:
-        return [len(group["params"]) for each in self._optimizers for group in each.param_groups]
-
-    def _rate(self, optimizer: Optimizer, index: int) -> float:
-        lr = self._users.get((optimizer, index), optimizer.param_groups[index].get("lr"))
-        if lr is None:
-            raise InputError(
-                f"{type(optimizer).__name__} has no lr, which this kind of gossip needs; give it one"
-            )
-        return float(lr) * self._factor
+    def _locate(self, flat: FlatState, part: Slice, groups: dict[_Group, Any]) -> list[tuple[slice, _Group]]:
+        """Where each group's parameters lie in the slice. Neighbours in one group are joined."""
+        holders = {id(parameter): key for key, group in groups.items() for parameter in group["params"]}
+        tensors, found = dict(self._model.named_parameters()), list[tuple[slice, _Group]]()
+        for slot in sorted(flat.slots, key=lambda slot: slot.span):
+            where, holder = part.overlap(slot), holders.get(id(tensors[slot.name]))
+            if where is None or holder is None or (found and found[-1][0].stop > where.start):
+                continue
+            if found and found[-1][1] == holder and found[-1][0].stop == where.start:
+                where = slice(found.pop()[0].start, where.stop)
+            found.append((where, holder))
+        return found
 
     def _before(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-        self._stepping = optimizer
-        if self._sizes != self._group_sizes():
-            self.locate(self._flat, self._slices)
-        self._put_back(optimizer)  # after a step that raised, or one whose class calls its parent's
+        self._depth[id(optimizer)] = self._depth.get(id(optimizer), 0) + 1
+        if self._depth[id(optimizer)] > 1:
+            return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            self._tell(True)
-        for key in (key for key in self._ours if key[0] is optimizer):
-            group = optimizer.param_groups[key[1]]
-            self._users[key] = group.get("lr")
-            if self._factor != 1:
-                self._rate(*key)
-                group["lr"] = group["lr"] * self._factor
-        if not callable(closure):
+            self._listener.before_optimizer_step(optimizer)
             return None
 
-        def evaluate() -> Any:  # there are no gradients to see before it has run
+        def evaluate() -> Any:
             loss = closure()
-            self._tell(True)
+            self._listener.before_optimizer_step(optimizer)
             return loss
 
-        return (
-            ((args[0], evaluate, *args[2:]), kwargs)
-            if len(args) > 1
-            else (args, kwargs | {"closure": evaluate})
-        )
+        if len(args) > 1:
+            return (args[0], evaluate, *args[2:]), kwargs
+        return args, kwargs | {"closure": evaluate}
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
-        for key, lr in self._users.items():
-            if key[0] is optimizer and lr is not None:
-                self._stepped[key] = self._stepped.get(key, 0.0) + self._rate(*key)
-        self._put_back(optimizer)
-        self._tell(False)
+        self._depth[id(optimizer)] = max(0, self._depth.get(id(optimizer), 0) - 1)
+        if self._depth[id(optimizer)]:
+            return
+        for number, group in enumerate(optimizer.param_groups if self._sums_rates else ()):
+            key = id(optimizer), number
+            self._sums[key] = self._sums.get(key, 0.0) + _rate(group)
+        self._listener.after_optimizer_step(optimizer)
 
-    def _put_back(self, optimizer: Optimizer) -> None:
-        for key in [key for key in self._users if key[0] is optimizer]:
-            if (lr := self._users.pop(key)) is not None:
-                optimizer.param_groups[key[1]]["lr"] = lr
+
+def _steps(optimizer: Optimizer, model: nn.Module) -> bool:
+    return not set(map(id, held_by(optimizer))).isdisjoint(map(id, model.parameters()))
+
+
+def _rate(group: dict[str, Any]) -> float:
+    """An optimizer that finds its own step size has none, and counts as constant."""
+    return 1.0 if group.get("lr") is None else float(group["lr"])
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A hook that does nothing once its owner is gone, and that torch.compile does not trace."""
+    reference = weakref.WeakMethod(method)
+
+    @torch._disable_dynamo
+    def hook(*arguments: Any) -> Any:
+        return None if (alive := reference()) is None else alive(*arguments)
+
+    return hook
+
+
+@cache
+def _watch_all_optimizers() -> None:
+    @torch._disable_dynamo
+    def find(optimizer: Optimizer, *_: Any) -> None:
+        for watcher in list(getattr(_this_thread, "watchers", ())):
+            watcher.follow(optimizer)
+
+    register_optimizer_step_pre_hook(find)

@@ -16,13 +16,11 @@ import torch
 from torch import Tensor
 
 from decentsgd.algorithms import Everyone, GradientTracking, PushSum, identity
-from decentsgd.comm.channel import Channel
 from decentsgd.engine import saving
 from decentsgd.engine.engine import Engine
-from decentsgd.engine.saved_states import WHAT, Found, State, distribute
-from decentsgd.engine.settings import Settings
+from decentsgd.engine.saved_states import WHAT, Found, Job, State, distribute
+from decentsgd.engine.sliced_model import plain_tensors
 from decentsgd.engine.slices import Slice
-from decentsgd.engine.topology import Topology
 from decentsgd.errors import InputError
 from decentsgd.formatting import counted, listed, name_ranks
 
@@ -34,10 +32,8 @@ _ON_ANY_SCHEDULE = (PushSum, GradientTracking)
 _WRAPPERS = {"_drift": "the drift correction", "_outer": "the outer momentum"}
 _RULE = "the rule's state"
 _OPTION_WORDS = {
-    "wire_dtype": "wire",
     "outer": "outer step",
     "drift": "drift gain",
-    "lr_factor": "factor on the learning rate",
     "relaxation": "factor on the weights",
 }
 
@@ -55,10 +51,10 @@ class _Sums:
 
 
 class Resumption:
-    """One call of `Gossip.resume`. Its methods are collective, and run inside `engine.current()`."""
+    """One call of `Gossip.resume`. Its methods are collective."""
 
-    def __init__(self, channel: Channel, settings: Settings, topology: Topology, engine: Engine) -> None:
-        self._channel, self._settings, self._topology, self._engine = channel, settings, topology, engine
+    def __init__(self, engine: Engine) -> None:
+        self._channel, self._plan, self._engine = engine.nodes.channel, engine.plan, engine
 
     def take_up(self, states: State | Iterable[State]) -> str:
         """Returns what was kept and what was reset. Refused states change nothing."""
@@ -71,19 +67,22 @@ class Resumption:
             else:
                 self._add(state, sums)
 
-        def forget() -> None:
+        def begin(job: Job) -> None:
             nonlocal own, sums
             own, sums = [], _Sums()
+            self._engine.model.take_trained(job.trained)
 
-        found = distribute(states, self._channel, site, self._checked, take, forget)
-        if not all(self._heard(bool(own) and own[0].get("site") == site)):
-            for state in own:
-                self._add(state, sums)
-            said = self._start_from_mean(sums, found)
-        elif self._loads(own[0]):
-            said = f"resumed exactly after step {found.job.steps}: all was kept"
-        else:
-            said = self._go_on_with_own(own[0])
+        with plain_tensors():
+            found = distribute(states, self._channel, site, self._checked, take, begin)
+        with self._engine.model.current():
+            if not all(self._heard(bool(own) and own[0].get("site") == site)):
+                for state in own:
+                    self._add(state, sums)
+                said = self._start_from_mean(sums, found)
+            elif self._loads(own[0]):
+                said = f"resumed exactly after step {found.job.steps}: all was kept"
+            else:
+                said = self._go_on_with_own(own[0])
         if found.missing:
             said += f"; there was no state of that step for {name_ranks(found.missing)}"
         if found.outdated:
@@ -92,8 +91,8 @@ class Resumption:
 
     def _checked(self, state: Any) -> State:
         state = saving.readable(state)
-        rule, saved = self._settings.rule, state["options"]["algorithm"]
-        if not identity.matches(rule, saved):
+        rule, saved = self._plan.rule, state["options"]["algorithm"]
+        if not (identity.matches(rule, saved) or state.get("replaced")):
             raise InputError(
                 f"the state was saved with algorithm {saved}, but this Gossip has {identity.describe(rule)}; "
                 "to change the rule, load each rank's model and start a Gossip with broadcast=False"
@@ -107,9 +106,7 @@ class Resumption:
 
     def _loads(self, state: State) -> bool:
         try:
-            self._channel.together(
-                lambda: saving.load(state, self._channel, self._settings, self._topology, self._engine), WHAT
-            )
+            self._channel.together(lambda: saving.load(state, self._engine), WHAT)
         except InputError:
             return False
         return True
@@ -124,12 +121,13 @@ class Resumption:
         for part in self._saved_slices(state):
             x = part.of(buffers)
             alone = _Alone(saving.copied(part.state, x.device), False, self._channel, WHAT)
-            self._settings.rule.exact_average(x, alone)
+            if not state.get("replaced"):  # the rule was another, whose average was the plain one
+                self._plan.rule.exact_average(x, alone)
             part.of(sums.terms).add_(x)
 
     def _start_from_mean(self, sums: _Sums, found: Found) -> str:
         nodes, job = self._engine.nodes, found.job
-        holders = nodes.counterparts or self._channel
+        holders = nodes.holders
         if found.missing:
             totals, count, kind = sums.models, sum(holders.gather(sums.count, WHAT).values()), "state"
         else:  # the slices of a site's ranks together cover its model once
@@ -150,24 +148,25 @@ class Resumption:
 
     def _go_on_with_own(self, state: State) -> str:
         engine, before = self._engine, self._saved_slices(state)
-        changed = saving.differences(state, self._settings, self._topology)
+        changed = saving.differences(state, engine)
         engine.restart(self._landed(state), state["steps"], state["bytes_sent"], equal=False, what=WHAT)
         keys = self._heard({key for part in before for key in part.state})  # a site's rank may carry nothing
         had, kept = {_WRAPPERS.get(key, _RULE) for each in keys for key in each}, set()
-        if _RULE in had and all(self._heard(_spans(before) == _spans(engine.slices))):
-            if "schedule" not in changed and state["schedule"] is not None:
-                self._topology.restore(state["schedule"])  # the very weights that the state was built on
-            if "schedule" not in changed or isinstance(self._settings.rule, _ON_ANY_SCHEDULE):
+        same_cut = all(self._heard(_spans(before) == _spans(engine.model.slices)))
+        if _RULE in had and same_cut and "algorithm" not in changed:
+            if "schedule" not in changed and engine.exchange.topology is not None:
+                engine.exchange.topology.restore(state["schedule"])  # the weights that the state was built on
+            if "schedule" not in changed or isinstance(self._plan.rule, _ON_ANY_SCHEDULE):
                 self._keep_rule(before)
                 kept.add(_RULE)
         # The outer momentum is a way covered in one period, so it does not fit another. The drift
         # correction is a property of the rank's data.
-        if _WRAPPERS["_drift"] in had and self._settings.drift:
+        if _WRAPPERS["_drift"] in had and self._plan.drift and not state.get("replaced"):
             self._keep_drift(before)
             kept.add(_WRAPPERS["_drift"])
 
         other = listed(_OPTION_WORDS.get(name, name) for name in changed) or "cut of the model"
-        flying = any(self._heard(bool(state["correction"] or state.get("flights"))))
+        flying = any(self._heard(bool(state["flights"])))
         landed = " (with what was in flight applied)" * flying
         own = listed([f"its own parameters{landed}", "its step count", "its count of bytes", *sorted(kept)])
         return (
@@ -176,31 +175,34 @@ class Resumption:
         )
 
     def _keep_rule(self, before: list[Slice]) -> None:
-        for old, new in zip(before, self._engine.slices, strict=True):
+        for old, new in zip(before, self._engine.model.slices, strict=True):
             own = {key: value for key, value in old.state.items() if key not in _WRAPPERS}
-            new.state |= saving.copied(own, new.of(self._engine.flat.parameters).device)
+            new.state |= saving.copied(own, new.of(self._engine.model.buffers).device)
 
     def _keep_drift(self, before: list[Slice]) -> None:
         corrections = self._zeros()
         for part in before:
             part.of(corrections).copy_(part.state["_drift"]["c"])
-        for part in self._engine.slices:
-            part.state["_drift"]["c"].copy_(part.of(corrections))
+        model, for_rate_1 = self._engine.model, any("highest" not in part.state["_drift"] for part in before)
+        for part in model.slices:
+            own = part.state["_drift"]
+            own["c"].copy_(part.of(corrections))
+            for where, lr in self._engine.hooks.optimizers.rates(model.flat, part) if for_rate_1 else ():
+                own["c"][where] *= lr
 
     def _landed(self, state: State) -> list[Tensor]:
         """The state's parameters as flat buffers, with what was in flight added. That keeps their sum."""
         buffers, parts = self._zeros(), self._saved_slices(state)
-        for slot in self._engine.flat.slots:
+        for slot in self._engine.model.flat.slots:
             slot.view(buffers).copy_(state["parameters"][slot.name])
-        for part, correction in zip(parts, state["correction"] or (), strict=False):
-            part.of(buffers).add_(correction.cpu())
-        for flight in state.get("flights", ()):
-            parts[flight["slice"]].of(buffers).add_((flight["mixed"] - flight["snapshot"]).cpu())
+        for flight in state["flights"]:
+            change = flight["values"] - (0 if flight["before"] is None else flight["before"])
+            parts[flight["slice"]].of(buffers).add_(change.cpu())
         return buffers
 
     def _saved_slices(self, state: State) -> list[Slice]:
         """The first release had one for each buffer."""
-        whole = [[buffer, 0, len(x), 0] for buffer, x in enumerate(self._engine.flat.parameters)]
+        whole = [[buffer, 0, len(x), 0] for buffer, x in enumerate(self._engine.model.buffers)]
         cuts = zip(state.get("slices", whole), state["algorithm"], strict=True)
         return [
             Slice(index, buffer, start, stop, (), lead, state=saved)
@@ -211,7 +213,7 @@ class Resumption:
         return self._channel.gather(value, WHAT).values()
 
     def _zeros(self, dtype: torch.dtype | None = None) -> list[Tensor]:
-        return [torch.zeros_like(x, dtype=dtype, device="cpu") for x in self._engine.flat.parameters]
+        return [torch.zeros_like(x, dtype=dtype, device="cpu") for x in self._engine.model.buffers]
 
 
 class _Alone(Everyone):

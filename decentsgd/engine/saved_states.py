@@ -28,6 +28,8 @@ class Job(NamedTuple):
     #: The number of its sites, if it had any.
     sites: int | None
     options: dict[str, str]
+    #: The names of the parameters that were exchanged.
+    trained: list[str]
 
 
 class _Card(NamedTuple):
@@ -56,13 +58,13 @@ def distribute(
     site: dict[str, Any] | None,
     checked: Callable[[Any], State],
     take: Callable[[State, bool], None],
-    forget: Callable[[], None],
+    begin: Callable[[Job], None],
 ) -> Found:
     """Call `take(state, is_own)` on one rank for each old rank's state. Collective.
 
     Where the job is as large as before, that is the rank of the same number. Otherwise it is one that holds
-    the same shard, if possible one that has read the state. `site` is this rank's place in its site. When a
-    later step turns up, all ranks call `forget()`.
+    the same shard, if possible one that has read the state. `site` is this rank's place in its site. All
+    ranks call `begin` before the first state, and again when a later step turns up.
     """
     shards = channel.gather(_shard(site), WHAT)
     source, held, refusals = _read(states, checked), list[State](), list[InputError]()
@@ -80,7 +82,7 @@ def distribute(
         latest = max(heard.values(), key=lambda card: card.job.steps)
         if newest is None or latest.job.steps > newest.job.steps:
             newest, taken = latest, {}
-            forget()
+            begin(newest.job)
         readers: dict[int, list[int]] = {}
         for reader, card in heard.items():
             if card.job.steps == newest.job.steps:
@@ -116,6 +118,7 @@ def _card(state: State) -> _Card:
         state.get("dead", []),
         site["nodes"] if site else None,
         state["options"],
+        [] if _shard(site) is not None else list(state["parameters"]),
     )
     return _Card(state["rank"], _shard(site), job)
 

@@ -7,20 +7,19 @@ import torch
 from torch import Tensor
 
 from decentsgd.algorithms import identity
-from decentsgd.comm.channel import Channel
+from decentsgd.engine import migrations
 from decentsgd.engine.engine import Engine
-from decentsgd.engine.settings import Settings
-from decentsgd.engine.topology import Topology
 from decentsgd.errors import InputError
 from decentsgd.storage import Format
 
-FORMAT = Format("state of Gossip")
+FORMAT = Format("state of Gossip", [migrations.to_version_2])
 _WAY_OUT = "; give the same options, or go on with resume()"
 
 
-def save(channel: Channel, settings: Settings, topology: Topology, engine: Engine) -> dict[str, Any]:
-    in_flight = engine.timing.state_dict()  # first: an exchange in flight also changes the rule's state
-    whole = len(topology.members) == engine.nodes.count
+def save(engine: Engine) -> dict[str, Any]:
+    channel, model, topology = engine.nodes.channel, engine.model, engine.exchange.topology
+    flights = model.loop.state_dict()  # first: an exchange in flight also changes the rule's state
+    overwrites = engine.hooks.overwrites
     return FORMAT.stamp(
         {
             "rank": channel.rank,
@@ -28,18 +27,17 @@ def save(channel: Channel, settings: Settings, topology: Topology, engine: Engin
             "site": engine.nodes.place(),
             "dead": sorted(set(range(channel.size)) - set(channel.members)),
             "steps": engine.steps,
-            "options": settings.maths() | {"schedule": topology.identity},
-            "layout": [str(slot) for slot in engine.flat.slots],
+            "options": _options(engine),
+            "layout": [str(slot) for slot in model.flat.slots],
             "slices": _slices(engine),
-            "parameters": {
-                slot.name: slot.view(engine.flat.parameters).clone() for slot in engine.flat.slots
-            },
-            # A schedule planned for survivors would not fit the whole job that loads this.
-            "schedule": topology.schedule.state_dict() if whole else None,
-            "schedule_sample": topology.sample(engine.steps),
-            "algorithm": copied([part.state for part in engine.slices]),
-            "bytes_sent": engine.mixer.bytes_sent,
-            **copied(in_flight),
+            "parameters": {slot.name: slot.view(model.buffers).clone() for slot in model.flat.slots},
+            "schedule": topology and topology.state_dict(),
+            "schedule_sample": topology and topology.sample(engine.steps),
+            "algorithm": copied([part.state for part in model.slices]),
+            "flights": copied(flights),
+            "bytes_sent": engine.counters.bytes_sent,
+            "master_weights": sorted(engine.masters.keys),
+            "overwrites": (engine.hooks.overwritten(), overwrites.usual if overwrites else 0.0),
         }
     )
 
@@ -48,16 +46,18 @@ def readable(state: Any) -> dict[str, Any]:
     """The state in today's format, if it is one and whole."""
     if not isinstance(state, dict) or not {"format_version", "options", "steps"} <= state.keys():
         raise InputError("this is not a state that Gossip.state_dict() made")
-    state = FORMAT.upgrade(state, "this state")
-    needed = {"rank", "size", "layout", "parameters", "schedule", "algorithm", "correction", "bytes_sent"}
-    if missing := needed - state.keys():
+    needed = {"rank", "size", "layout", "parameters", "schedule", "algorithm", "bytes_sent"}
+    if (
+        missing := needed - state.keys()
+        or {"flights"} - (state := FORMAT.upgrade(state, "this state")).keys()
+    ):
         raise InputError(f"this state lacks {', '.join(sorted(missing))}; load all that state_dict() gave")
     return state
 
 
-def load(state: Any, channel: Channel, settings: Settings, topology: Topology, engine: Engine) -> None:
+def load(state: dict[str, Any], engine: Engine) -> None:
     """Check everything first, so that a refused state changes nothing."""
-    state = readable(state)
+    channel, model = engine.nodes.channel, engine.model
     if (state["rank"], state["size"]) != (channel.rank, channel.size):
         raise InputError(
             f"this is the state of rank {state['rank']} of {state['size']}, not of rank {channel.rank} of "
@@ -65,41 +65,50 @@ def load(state: Any, channel: Channel, settings: Settings, topology: Topology, e
         )
     if (then := state.get("site")) != (now := engine.nodes.place()):
         raise InputError(f"the state was saved {_where(then)}, but this Gossip runs {_where(now)}{_WAY_OUT}")
-    for name, difference in differences(state, settings, topology).items():
+    for name, difference in differences(state, engine).items():
         raise InputError(f"the state was saved with {difference}{_WAY_OUT * (name != 'algorithm')}")
     require_model(state, engine)
     if state.get("slices", _slices(engine)) != _slices(engine):
         raise InputError(f"the state was saved with the model cut into other slices{_WAY_OUT}")
 
-    buffers = engine.flat.parameters
-    engine.timing.changes()
-    if state["schedule"] is not None and len(topology.members) == engine.nodes.count:
-        topology.restore(state["schedule"])
-    for part, saved in zip(engine.slices, state["algorithm"], strict=True):
-        part.state = copied(saved, part.of(buffers).device)
-    engine.timing.load_state_dict(state)
-    engine.steps, engine.mixer.bytes_sent = state["steps"], state["bytes_sent"]
-    engine.mixer.checks.not_finite.clear()
-    for slot in engine.flat.slots:
-        slot.view(buffers).copy_(state["parameters"][slot.name])
+    model.loop.discard()
+    if engine.exchange.topology is not None:
+        engine.exchange.topology.restore(state["schedule"])
+    for part, saved in zip(model.slices, state["algorithm"], strict=True):
+        part.state = copied(saved, part.of(model.buffers).device)
+        migrations.convert_drift(part.state, engine.hooks.optimizers.rates(model.flat, part))
+    model.loop.load_state_dict(state["flights"])
+    for slot in model.flat.slots:
+        slot.view(model.buffers).copy_(state["parameters"][slot.name])
+    engine.go_on_from(state["steps"], state["bytes_sent"])
+    engine.masters.keys.update(state.get("master_weights", ()))
+    if overwrites := engine.hooks.overwrites:
+        overwrites.pending, overwrites.usual = state.get("overwrites", (False, 0.0))
 
 
 def require_model(state: dict[str, Any], engine: Engine) -> None:
-    for saved, slot in zip_longest(state["layout"], engine.flat.slots, fillvalue="nothing more"):
+    for saved, slot in zip_longest(state["layout"], engine.model.flat.slots, fillvalue="nothing more"):
         if saved != str(slot):
             raise InputError(f"the state is another model's: it has {saved} where this one has {slot}")
 
 
-def differences(state: dict[str, Any], settings: Settings, topology: Topology) -> dict[str, str]:
+def differences(state: dict[str, Any], engine: Engine) -> dict[str, str]:
     """The options that were not these when the state was saved, each with words on how."""
-    found = {}
-    for name, value in (settings.maths() | {"schedule": topology.identity}).items():
+    found, topology = {}, engine.exchange.topology
+    for name, value in _options(engine).items():
         saved = state["options"].get(name, "None")  # an option that came later was not in use
-        if saved != value and not (name == "algorithm" and identity.matches(settings.rule, saved)):
+        if saved != value and not (name == "algorithm" and identity.matches(engine.plan.rule, saved)):
             found[name] = f"{name} {saved}, but this Gossip has {value}"
-    if state.get("schedule_sample") and state["schedule_sample"] != topology.sample(state["steps"]):
+    if state.get("replaced"):
+        found["traffic"] = "a meaning of traffic that has since been replaced"
+    if topology and state.get("schedule_sample") not in (None, topology.sample(state["steps"])):
         found.setdefault("schedule", "another schedule: this one starts alike, but has other rounds later")
     return found
+
+
+def _options(engine: Engine) -> dict[str, str]:
+    topology = engine.exchange.topology
+    return engine.plan.maths() | {"schedule": topology.identity if topology else "None"}
 
 
 def _where(site: dict[str, Any] | None) -> str:
@@ -110,7 +119,7 @@ def _where(site: dict[str, Any] | None) -> str:
 
 
 def _slices(engine: Engine) -> list[list[int]]:
-    return [[part.buffer, part.start, part.stop, part.lead] for part in engine.slices]
+    return [[part.buffer, part.start, part.stop, part.lead] for part in engine.model.slices]
 
 
 def copied(value: Any, device: torch.device | None = None) -> Any:

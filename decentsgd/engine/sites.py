@@ -8,7 +8,7 @@ So one model crosses a link in a round, however many ranks there are on either s
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from numbers import Integral
@@ -22,7 +22,7 @@ from decentsgd.comm.channel import Channel
 from decentsgd.engine import averaging, ddp, sharding
 from decentsgd.engine.flat import Allocator, FlatShards, FlatState
 from decentsgd.engine.nodes import Nodes
-from decentsgd.engine.settings import OPTIMIZER_HOOKS
+from decentsgd.engine.plan import OPTIMIZER_HOOKS
 from decentsgd.engine.slices import Slice, stripe_edges
 from decentsgd.errors import InputError
 from decentsgd.formatting import counted
@@ -151,8 +151,8 @@ class ShardedSites(Sites):
         line.close()
         self._model = model
 
-    def flatten(self, model: nn.Module, allocate: Allocator) -> FlatState:
-        return FlatShards(model, allocate)
+    def flatten(self, model: nn.Module, allocate: Allocator, also: Container[str]) -> FlatState:
+        return FlatShards(model, allocate, also)
 
     def reshard(self) -> None:
         sharding.reshard(self._model)

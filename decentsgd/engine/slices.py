@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import pairwise
@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from decentsgd.algorithms.meeting import Part
 from decentsgd.engine.layout import Slot, buffer_lengths
 
 _ALIGNMENT = 64  # values
@@ -52,10 +53,12 @@ def cut(
     turns: int,
     stripes: Sequence[Fraction] = WHOLE,
     delay: int | None = None,
+    starts: Callable[[int, int], list[int]] | None = None,
 ) -> list[Slice]:
     """Cut the buffers into slices of at most `longest` values and one stripe, spread over `turns` steps.
 
     Slices travel one after another and each pays the latency, so one leaves only every `delay` steps.
+    `starts(buffer, count)` says where a buffer's slices begin, if they are not to be equally long.
     """
     lengths = buffer_lengths(slots)
     total, slices, passed = sum(lengths), list[Slice](), 0
@@ -63,7 +66,8 @@ def cut(
         count = max(1, min(round(turns // (delay or 1) * length / total), length // _SHORTEST))
         if longest is not None:
             count *= -(-length // (count * longest))
-        edges = [length * k // count // _ALIGNMENT * _ALIGNMENT for k in range(count)] + [length]
+        even = [length * k // count // _ALIGNMENT * _ALIGNMENT for k in range(count)]
+        edges = [*(starts(buffer, count) if starts else even), length]
         ends = {slot.span[1] for slot in slots if slot.buffer == buffer}
         borders = stripe_edges(length, stripes)
         for start, stop in pairwise(sorted({*edges, *borders})):
@@ -75,6 +79,21 @@ def cut(
             )
         passed += length
     return slices
+
+
+def parts_in(slots: Sequence[Slot], buffer: int, start: int, stop: int) -> list[Part]:
+    """The parameters in this range of a buffer, in their order. A row that the range cuts is a vector."""
+    parts = []
+    for (first, last), slot in sorted({slot.span: slot for slot in slots if slot.buffer == buffer}.items()):
+        rows = slot.shape[slot.stride.index(max(slot.stride))] if slot.shape else 1  # as they lie in memory
+        columns, begin, end = (last - first) // rows, max(first, start), min(last, stop)
+        head = min(end, begin + (first - begin) % columns)
+        tail = max(head, end - (end - first) % columns)
+        for a, b, width in ((begin, head, 1), (head, tail, columns), (tail, end, 1)) if begin < end else ():
+            if a < b:
+                dtype = slot.dtype.to_real()
+                parts.append(Part(slot.name, a - start, (b - a) // width, width, dtype, slot.is_embedding))
+    return parts
 
 
 def stripe_edges(length: int, stripes: Sequence[Fraction]) -> list[int]:

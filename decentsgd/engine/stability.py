@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from decentsgd.engine.settings import Settings
+from decentsgd.engine.plan import Plan
 from decentsgd.exchange.wires import build_wire
 from decentsgd.graph_manager import Round, Schedule
 from decentsgd.graph_manager.analysis.pace import steps_between_talks
@@ -31,30 +31,28 @@ class QuasiGlobal(NamedTuple):
     gain: float
 
 
-def is_stable(
-    settings: Settings, schedule: Schedule, qgm: QuasiGlobal | None, strictly: bool = False
-) -> bool:
+def is_stable(plan: Plan, schedule: Schedule, qgm: QuasiGlobal | None, strictly: bool = False) -> bool:
     """`strictly` asks for a disagreement that ends below where it began."""
-    if not (settings.outer or settings.drift or qgm or settings.relaxation != 1 or settings.streams):
+    if not (plan.outer or plan.drift or qgm or plan.relaxation != 1 or plan.streams):
         return True
-    period = settings.cycle * steps_between_talks(schedule)
-    if settings.outer and settings.outer.every:
-        period = max(period, settings.outer.every)
+    period = plan.cycle * steps_between_talks(schedule)
+    if plan.outer and plan.outer.every:
+        period = max(period, plan.outer.every)
     steps = round(min(max(_PERIODS * period, _LEAST_STEPS), _MOST_STEPS))
-    return growth(settings, schedule, qgm, steps) <= (1 if strictly else _UNSTABLE)
+    return growth(plan, schedule, qgm, steps) <= (1 if strictly else _UNSTABLE)
 
 
-def growth(settings: Settings, schedule: Schedule, qgm: QuasiGlobal | None, steps: int) -> float:
+def growth(plan: Plan, schedule: Schedule, qgm: QuasiGlobal | None, steps: int) -> float:
     """The factor by which a random disagreement grows in so many steps, at most 1e6."""
     assert schedule.size is not None
-    random, miss = np.random.default_rng(0), build_wire(settings.wire).miss
+    random, miss = np.random.default_rng(0), build_wire(plan.wire).miss
     x = random.standard_normal((schedule.size, max(2, _NOISY_VALUES // schedule.size) if miss else 1))
     if not (start := _spread(x)):
         return 0.0
-    learners, every = _Learners(settings, x), settings.average_every
+    learners, every = _Learners(plan, x), plan.average_every
     previous, velocity = x, np.zeros_like(x)
     flights: deque[tuple[float, np.ndarray]] = deque()  # when each lands, and what it adds
-    delay = (settings.delay or 1) if settings.streams else np.inf
+    delay = (plan.delay or 1) if plan.streams else np.inf
     for t, rounds in asked(schedule, range(steps)):
         if qgm:
             velocity = qgm.mu * velocity + (1 - qgm.mu) * (x - previous)
@@ -65,9 +63,9 @@ def growth(settings: Settings, schedule: Schedule, qgm: QuasiGlobal | None, step
             learners.land()
         x = learners.before_rounds(x)
         if rounds or averages or not flights:
-            mixed = x * 0 + x.mean(0) if averages else _mixed(x, rounds, settings.relaxation, miss, random)
+            mixed = x * 0 + x.mean(0) if averages else _mixed(x, rounds, plan.relaxation, miss, random)
             result = learners.after_rounds(x, mixed, t, len(rounds), averages)
-            if settings.overlap and rounds and not averages:
+            if plan.overlap and rounds and not averages:
                 flights.append((t + delay, result - x))
             else:
                 x = result
@@ -80,8 +78,8 @@ def growth(settings: Settings, schedule: Schedule, qgm: QuasiGlobal | None, step
 class _Learners:
     """Drift correction and outer momentum, at a learning rate of 1."""
 
-    def __init__(self, settings: Settings, x: np.ndarray) -> None:
-        self._settings = settings
+    def __init__(self, plan: Plan, x: np.ndarray) -> None:
+        self._settings = plan
         self._c = self._next_c = self._m = np.zeros_like(x)
         self._theta = x
         self._span = self._rounds = self._period = 0

@@ -1,4 +1,4 @@
-"""One rank's way through a schedule that all ranks share, and the new schedule after a death."""
+"""The graph and the schedule that all ranks agree on, and one rank's links in each round of it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import hashlib
 import os
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import networkx as nx
 
@@ -14,6 +14,7 @@ from decentsgd.algorithms.neighbours import Targets
 from decentsgd.comm.agreement import digest
 from decentsgd.engine.nodes import Nodes
 from decentsgd.errors import Disconnected, InputError
+from decentsgd.exchange.links import Links
 from decentsgd.formatting import name_ranks
 from decentsgd.graph_manager import (
     Round,
@@ -41,24 +42,6 @@ T = TypeVar("T")
 
 _CHECKED_STEPS = 32  # of a user's own schedule
 _WHAT = "to agree on the schedule"
-
-
-class Links(NamedTuple):
-    """A rank's share of a round. `paired`: it and one partner hear only each other, with one weight."""
-
-    targets: tuple[int, ...]
-    weights: dict[int, float]
-    paired: bool
-
-
-class _Foreign(Schedule):
-    """An object that has `rounds_at` without being a Schedule."""
-
-    def __init__(self, source: Any) -> None:
-        self._source = source
-
-    def rounds_at(self, t: int) -> Sequence[Round]:
-        return self._source.rounds_at(t)
 
 
 class Topology:
@@ -131,8 +114,14 @@ class Topology:
             self.identity += f" for messages of {self.schedule.message.bytes:.0f} bytes"
         del self._graphs, self._given, self._shared  # a complete graph is far larger than its schedule
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def state_dict(self) -> dict[str, Any] | None:
+        """None after a death, since a schedule for the survivors would not fit the whole job."""
+        return self.schedule.state_dict() if len(self.members) == self._size else None
+
+    def restore(self, state: dict[str, Any] | None) -> None:
         """Take a saved schedule. One that is in use already stays, and so stays shared."""
+        if state is None or len(self.members) != self._size:
+            return
         if not (isinstance(self.schedule, Solved) and self.schedule.has_state(state)):
             self.schedule = restore_schedule(state)
 
@@ -140,9 +129,28 @@ class Topology:
         """Tells users' schedules apart, also where they differ only after many steps."""
         return None if _packed(self.schedule) else fingerprint(self.schedule, steps)
 
-    def links_at(self, t: int, carriers: Sequence[int] | None = None) -> list[Links]:
-        """`carriers` gives the rank that speaks for each node, where the nodes are sites."""
-        return [self._links(round_, t, carriers or self.members) for round_ in self.schedule.rounds_at(t)]
+    def links(
+        self, round_: Round, t: int, key: tuple[int, ...], factor: float, carriers: Sequence[int] | None
+    ) -> Links:
+        """This rank's share of a round, with its weights times `factor`.
+
+        `carriers` gives the rank that speaks for each node, where the nodes are sites.
+        """
+        node, members = self._node, carriers or self.members
+        targets, sources = round_.sends(node), round_.receives(node)
+        try:
+            ranks = Targets([members[target] for target in targets])
+            weights = {members[source]: weight * factor for source, weight in sources}
+        except IndexError:
+            raise InputError(f"step {t} of the schedule names a rank above {len(members) - 1}") from None
+        ranks.weights = partial(round_.shares, node)
+        paired = (
+            len(sources) == 1
+            and targets == (sources[0][0],)
+            and round_.sends(targets[0]) == (node,)
+            and round_.receives(targets[0]) == ((node, sources[0][1]),)
+        )
+        return Links(ranks, weights, paired, t, key)
 
     def replan(self) -> None:
         """Build the same kind of schedule on the ranks that are left."""
@@ -192,11 +200,10 @@ class Topology:
 
     def _checked(self, source: Any, graphs: list[nx.Graph], budget: float | None) -> Schedule:
         size = self._size
-        if isinstance(source, type) or not callable(getattr(source, "rounds_at", None)):
+        if not isinstance(schedule := source, Schedule):
             raise InputError(
-                f"schedule must be a name, a mixing matrix or an object with rounds_at(t), not {source!r}"
+                f"schedule must be a name, a mixing matrix or a graph_manager.Schedule, not {source!r}"
             )
-        schedule = source if isinstance(source, Schedule) else _Foreign(source)
         if schedule.size is None:
             schedule.size = size
         if schedule.size != size:
@@ -219,22 +226,6 @@ class Topology:
                     raise InputError(
                         f"step {t} of the schedule links {u} and {v}, but the graph on {size} ranks does not"
                     )
-
-    def _links(self, round_: Round, t: int, members: Sequence[int]) -> Links:
-        node = self._node
-        targets, sources = round_.sends(node), round_.receives(node)
-        try:
-            links = Targets([members[target] for target in targets]), {members[s]: w for s, w in sources}
-        except IndexError:
-            raise InputError(f"step {t} of the schedule names a rank above {len(members) - 1}") from None
-        links[0].weights = partial(round_.shares, node)
-        paired = (
-            len(sources) == 1
-            and targets == (sources[0][0],)
-            and round_.sends(targets[0]) == (node,)
-            and round_.receives(targets[0]) == ((node, sources[0][1]),)
-        )
-        return Links(*links, paired)
 
 
 def _like(old: Schedule, graphs: list[nx.Graph]) -> Any:

@@ -185,12 +185,12 @@ def _graph_for(options: Options, ranks: int, hosts: Sequence[int]) -> nx.Graph |
         )
     if options.algorithm == "ps" and ranks == 1:
         raise InputError("--algorithm ps needs a server and a worker; use -np 2 or more")
+    nodes = _count_sites(options, ranks // stages, hosts) if options.sites else ranks // stages
     if not options.gossips:
         return None
 
     from decentsgd.graph_manager import is_directed, load_graph
 
-    nodes = _count_sites(options, ranks // stages, hosts) if options.sites else ranks // stages
     try:
         return load_graph(options.graph, nodes, seed=options.seed, directed=is_directed(options.schedule))
     except InputError as error:

@@ -19,7 +19,7 @@ CHOICES = {
     "schedule": [None, "fixed", "matcha", "one-peer", "planned"],
     "algorithm": ["mix", "leader", "choco"],
     "overlap": [False, True],
-    "wire_dtype": [None, torch.bfloat16, torch.float16],
+    "wire": [None, "bf16", "fp16"],
     "budget": [1, 0.4],
     "stages": [1, 2],
     "resume": [False, True],
@@ -28,8 +28,8 @@ CHOICES = {
 
 
 def refusal(case):
-    if case["algorithm"] == "choco" and case["wire_dtype"]:
-        return "Choco cannot be combined with wire_dtype"
+    if case["algorithm"] == "choco" and case["wire"]:
+        return "Choco cannot be combined with wire"
     complete_up_to = {"complete": 4, "exponential": 4, "ring": 3, "torus": 3, "star": 2, "geometric": 2}
     if case["schedule"] == "one-peer" and case["replicas"] > complete_up_to[case["graph"]]:
         return "one-peer"
@@ -95,7 +95,7 @@ def reference(case, schedule):
     replicas, stages, wire = (
         case["replicas"],
         case["stages"],
-        dense.rounding_to(case["wire_dtype"] or torch.float64),
+        dense.rounding_to(case["wire"]),
     )
     origins = initial_weights().reshape(stages, -1)
     rules = {

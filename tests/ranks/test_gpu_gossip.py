@@ -190,7 +190,7 @@ def test_a_partner_that_never_comes_to_nccl_is_named(comm):
                 gossip.step()
         else:  # leave no message open
             comm.barrier()
-            gossip._engine.mixer._transport.carrier(pretend_gpu.CUDA)._meet({0}, "late")
+            gossip._engine.exchange._mixer._transport.carrier(pretend_gpu.CUDA)._meet({0}, "late")
         if comm.rank == 0:
             comm.barrier()
 

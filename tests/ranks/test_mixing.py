@@ -149,9 +149,7 @@ def test_a_cuda_model_stays_there_and_matches_the_reference(comm, options):
     model = Vector().to(f"cuda:{comm.rank % torch.cuda.device_count()}")
     with Gossip(model, piece_bytes=256, comm=comm, **options) as gossip:
         train(gossip, model, comm, range(7))
-    rounding = dense.rounding_to(
-        {"bf16": torch.bfloat16, "fp16": torch.float16}.get(options.get("wire"), torch.float64)
-    )
+    rounding = dense.rounding_to(options.get("wire"))
     rule = lambda X, arcs, t: dense.mix(X, arcs, t, rounding)  # noqa: E731
     assert model.x.is_cuda
     dense.assert_row(model, dense.recurrence(gossip.schedule, 3, 7, rule, "overlap" in options), comm, 1e-9)

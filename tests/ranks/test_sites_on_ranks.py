@@ -98,7 +98,7 @@ def test_sites_match_one_process_for_each(comm, mesh, inside, monkeypatch):
     torch.testing.assert_close(whole(model), whole(expected[site]))
     assert sum(comm.allgather(gossip.bytes_sent)) == 2 * STEPS * 8 * 57
     if inside == "fsdp":
-        assert sum(map(len, gossip._engine.flat.parameters)) == [37, 20][comm.rank % 2]
+        assert sum(map(len, gossip._engine.model.buffers)) == [37, 20][comm.rank % 2]
 
     mean = copy.deepcopy(expected[0])
     for mine, other in zip(mean.parameters(), expected[1].parameters(), strict=True):

@@ -4,7 +4,7 @@ import torch
 
 from decentsgd.algorithms import Mix
 from decentsgd.engine import stability
-from decentsgd.engine.settings import Settings
+from decentsgd.engine.plan import Plan
 from decentsgd.graph_manager import build_schedule, load_graph
 from decentsgd.optim import QGM
 
@@ -28,7 +28,7 @@ def test_growth_is_that_of_the_optimizer_under_dense_mixing(nesterov, overlap, e
             x.data += in_flight
             in_flight = matrix @ x.data - x.data
     settings, qgm = (
-        Settings(Mix(), overlap, average_every=every),
+        Plan(Mix(), overlap, average_every=every),
         stability.QuasiGlobal(0.8, 0.8 ** (1 + nesterov)),
     )
     assert stability.growth(settings, schedule, qgm, 100) == pytest.approx(
@@ -53,4 +53,4 @@ def test_only_rare_mixing_gets_the_note(graph, ranks, budget, settings, warned):
     schedule = build_schedule(load_graph(graph, ranks), budget=budget)
     momentum = settings.get("momentum", 0.9)
     qgm = None if "optimizer" in settings else stability.QuasiGlobal(momentum, momentum)
-    assert stability.is_stable(Settings(Mix(), "overlap" in settings), schedule, qgm) != warned
+    assert stability.is_stable(Plan(Mix(), "overlap" in settings), schedule, qgm) != warned

@@ -90,7 +90,7 @@ def test_help_lists_every_flag():
 
 
 def test_advice_offers_only_what_is_supported_and_not_in_use():
-    everything = {"overlap", "wire_dtype"}
+    everything = {"overlap", "wire"}
     assert re.findall(r"--\w+", advice(Options(), everything)) == ["--overlap", "--wire", "--budget"]
     assert re.findall(r"--\w+", advice(Options(overlap=True), {"overlap"})) == ["--budget"]
     assert "--overlap" not in advice(Options(schedule="fixed"), everything)

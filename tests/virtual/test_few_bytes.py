@@ -41,14 +41,14 @@ def reference(schedule, ranks, steps, length, columns, lead=0, delay=0, outer=No
         rounds = schedule.rounds_at(t + lead)
         if pending and (rounds or pending[0] == t):
             X, c, pending = X + pending[1], pending[2], None
-        X, L = X + rate(t) * c, L + rate(t)
+        X, L = X + rate(t) / (max(map(rate, range(t + 1))) or 1) * c, L + 1
         if pending:
             continue
         Y, learnt = X, c
         for round_ in rounds:
             Y = dense.mix(Y, round_.arcs, t)
         if rounds:
-            learnt, L, talked = c + (drift * (Y - X) / L if L else 0), 0, talked + len(rounds)
+            learnt, L, talked = c + drift * (Y - X) / L, 0, talked + len(rounds)
         now = talked // cycle if outer and outer.every is None else outer and (t + 1) // outer.every
         if outer and now > period:
             mu = np.interp(t + 1, [0, outer.warmup], [0, outer.momentum])
@@ -178,7 +178,7 @@ def test_traffic_is_a_ceiling_that_is_nearly_reached_and_is_stable(ranks, traffi
 
     def program(world):
         optimizer = torch.optim.SGD((model := Vector(9000, torch.float32)).parameters(), lr=0.1)
-        with Gossip(model, optimizer=optimizer, traffic=traffic, **options) as gossip:
+        with Gossip(model, optimizer=optimizer, traffic=traffic, algorithm="mix", **options) as gossip:
             model.x.data += torch.randn(9000)
             start = gossip.disagreement()
             for _ in range(steps):
@@ -191,21 +191,17 @@ def test_traffic_is_a_ceiling_that_is_nearly_reached_and_is_stable(ranks, traffi
 
 
 @pytest.mark.virtual(2)
-def test_the_rate_is_scaled_inside_the_optimizers_step_alone(comm):
-    other = nn.Parameter(torch.zeros(1))
-    model = Vector(9000)
-    optimizer = torch.optim.SGD([{"params": model.parameters()}, {"params": [other]}], lr=0.1)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-    gossip = Gossip(model, optimizer=optimizer, traffic=0.001, outer=Outer(0.8, 0.8))
-    model.x.data.zero_()
-    model.x.grad, other.grad = torch.ones_like(model.x), torch.ones(1)
-    for _ in range(2):
-        optimizer.step(), scheduler.step(), gossip.step()
-    assert [group["lr"] for group in optimizer.state_dict()["param_groups"]] == [0.025, 0.025]
-    assert (model.x[0].item(), other.item()) == pytest.approx((-0.15 * 0.25, -0.15))
-    gossip.close()
-    optimizer.step()
-    assert model.x[0].item() == pytest.approx(-0.15 * 0.25 - 0.025)
+def test_drift_correction_is_unbiased_after_unequal_rates_and_calm_after_tiny_ones(comm):
+    optimizer = torch.optim.SGD((model := Vector(3)).parameters())
+    with Gossip(model, optimizer=optimizer, budget=0.2, drift=0.1) as gossip:
+        for t in range(900):
+            spell = 0.005 if comm.rank else 0.05
+            optimizer.param_groups[0]["lr"] = spell if 20 <= t < 100 else 1e-9 if 100 <= t < 150 else 0.05
+            model.x.grad = model.x.detach() - (2 * comm.rank - 1)
+            optimizer.step()
+            gossip.step()
+            assert t < 100 or model.x.abs().max() < 2
+    assert model.x.abs().max() < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -240,7 +236,6 @@ class OneWay(Schedule):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"traffic": 0.01, "optimizer": None}, "traffic needs to see the optimizer"),
         ({"drift": 0.1, "optimizer": None}, "drift needs to see the optimizer"),
         ({"traffic": 2}, "traffic must be a number from 0.001 to 1"),
         ({"traffic": 0.01, "algorithm": "choco"}, "Choco cannot be combined with traffic"),
@@ -248,11 +243,13 @@ class OneWay(Schedule):
         ({"drift": 0.1, "algorithm": "leader"}, "does not keep the ranks' mean"),
         ({"wire": "diff4", "schedule": OneWay()}, "needs links that go both ways"),
         ({"wire": "diff1"}, "wire must be one of"),
-        ({"wire": "fp16", "wire_dtype": torch.bfloat16}, "contradicts"),
         ({"delay": 2}, "delay has no effect without overlap"),
         ({"outer": (0.7, 0.9)}, "outer must be"),
         ({"traffic": 0.01, "average_every": 50}, "more than traffic=0.01 allows"),
-        ({"traffic": 0.001, "optimizer": QGM}, "no stable setting: quasi-global momentum"),
+        ({"traffic": 0.001, "algorithm": "mix", "optimizer": QGM}, "no stable setting: quasi-global"),
+        ({"budget": 0.02, "optimizer": QGM}, "quasi-global momentum drives the ranks apart"),
+        ({"algorithm": "diloco", "optimizer": QGM}, "quasi-global momentum drives the ranks apart"),
+        ({"budget": 0, "average_every": 5, "wire": "bf16"}, "wire has no effect here"),
     ],
 )
 def test_what_is_unsound_is_refused_by_name(comm, options, message):

@@ -56,9 +56,9 @@ def test_fixed_is_the_textbook_matrix(comm):
 
 @pytest.mark.virtual(4)
 @both_modes
-@pytest.mark.parametrize("wire", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("wire", ["bf16", "fp16"])
 def test_a_narrow_wire_keeps_the_mean_at_a_quarter_of_the_bytes(comm, wire, overlap):
-    model, gossip = run(comm, graph="ring", schedule="fixed", wire_dtype=wire, overlap=overlap)
+    model, gossip = run(comm, graph="ring", schedule="fixed", wire=wire, overlap=overlap)
     rule = lambda X, arcs, t: dense.mix(X, arcs, t, dense.rounding_to(wire))  # noqa: E731
     assert_row(model, dense.recurrence(gossip.schedule, 4, 12, rule, overlap), comm)
     exact = dense.recurrence(gossip.schedule, 4, 12).mean(axis=0)
@@ -69,7 +69,7 @@ def test_a_narrow_wire_keeps_the_mean_at_a_quarter_of_the_bytes(comm, wire, over
 @pytest.mark.virtual(2)
 def test_fp16_saturates_instead_of_overflowing(comm):
     model = Vector(4, torch.float32)
-    gossip = Gossip(model, wire_dtype=torch.float16, comm=comm)
+    gossip = Gossip(model, wire="fp16", comm=comm)
     model.x.data.fill_(1e6 * comm.rank)
     gossip.step()
     assert model.x.tolist() == [[32752.0, 1e6 - 32752][comm.rank]] * 4
@@ -254,7 +254,7 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(comm):
     theirs = comm.allgather(gossip.state_dict())[1 - comm.rank]
     refused = {
         "each rank saves and loads its own": theirs,
-        "upgrade decentsgd": gossip.state_dict() | {"format_version": 2},
+        "upgrade decentsgd": gossip.state_dict() | {"format_version": 3},
         "saved with overlap True": Gossip(Vector(), overlap=True, comm=comm).state_dict(),
         "saved with schedule one-peer at budget 0.5": Gossip(Vector(), budget=0.5, comm=comm).state_dict(),
         "another model's": Gossip(Vector(7), comm=comm).state_dict(),
@@ -271,10 +271,9 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(comm):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"algorithm": "choco", "wire_dtype": torch.bfloat16}, "Choco cannot be combined with wire_dtype"),
-        ({"algorithm": "allreduce"}, "unknown algorithm 'allreduce'"),
+        ({"algorithm": "choco", "wire": "bf16"}, "Choco cannot be combined with wire"),
+        ({"algorithm": "ddp"}, "unknown algorithm 'ddp'"),
         ({"algorithm": Leader}, "an instance"),
-        ({"wire_dtype": torch.int8}, "wire_dtype must be"),
         ({"average_every": 0}, "average_every must be"),
         ({"piece_bytes": 0.5}, "piece_bytes must be"),
         ({"timeout": 0}, "timeout must be"),

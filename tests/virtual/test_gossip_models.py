@@ -210,7 +210,7 @@ def test_a_model_without_parameters_and_a_first_step_in_inference_mode(comm):
         gossip.average()
         assert (gossip.disagreement(), gossip.bytes_sent) == (0, 0)
     model = Vector()
-    gossip = Gossip(model, wire_dtype=torch.bfloat16, comm=comm)
+    gossip = Gossip(model, wire="bf16", comm=comm)
     with torch.inference_mode():
         gossip.step()
     fill(model, comm.rank)

@@ -10,7 +10,8 @@ import release_2
 import toys
 from decentsgd.graph_manager import restore_schedule
 
-ON_A_DIFFERENCE_WIRE = {"traffic", "streamed", "link-aware"}
+ON_A_DIFFERENCE_WIRE = {"streamed", "link-aware"}
+REPLACED = {"traffic"}  # its method scaled the learning rate
 
 
 def close(name):
@@ -27,7 +28,7 @@ def about(line, name):
     return {key: pytest.approx(value, rel=loose.get(key, 1e-7)) for key, value in line.items()}
 
 
-@pytest.mark.parametrize("name", release_2.RUNS)
+@pytest.mark.parametrize("name", sorted(release_2.RUNS.keys() - REPLACED))
 def test_a_run_ends_as_in_the_release(tmp_path, capsys, name):
     finished, out = release_2.FOLDER / "runs" / name, tmp_path / "run"
     shutil.copytree(finished, out, ignore=shutil.ignore_patterns("model.pt", "config.json"))
@@ -43,7 +44,7 @@ def test_a_run_ends_as_in_the_release(tmp_path, capsys, name):
 
 
 @pytest.mark.virtual(release_2.RANKS)
-@pytest.mark.parametrize("name", release_2.GOSSIPS)
+@pytest.mark.parametrize("name", sorted(release_2.GOSSIPS.keys() - REPLACED))
 def test_a_gossip_ends_as_in_the_release(comm, name):
     stored = torch.load(release_2.FOLDER / f"gossip/{name}.pt", weights_only=True)[comm.rank]
     model, optimizer, gossip = release_2.start(name)
@@ -52,6 +53,28 @@ def test_a_gossip_ends_as_in_the_release(comm, name):
         release_2.advance(model, optimizer, gossip, comm.rank, release_2.STEPS)
     torch.testing.assert_close(dict(model.state_dict()), stored["end"], **close(name))
     assert gossip.bytes_sent == stored["bytes_sent"]
+
+
+def test_a_run_under_traffic_goes_on_under_the_new_method(tmp_path, capsys):
+    finished, out = release_2.FOLDER / "runs/traffic", tmp_path / "run"
+    shutil.copytree(finished, out, ignore=shutil.ignore_patterns("model.pt"))
+    assert release_2.train(f"{release_2.RUNS['traffic']} {release_2.LENGTH}", out) == 0
+    assert "resuming after step 13" in capsys.readouterr().out
+    torch.testing.assert_close(toys.weights(out), toys.weights(finished), rtol=0, atol=0.01)
+    state = torch.load(toys.checkpoints(out)[-1] / "rank-1.pt", weights_only=True)
+    assert state["mixer"]["steps"] == 16
+    assert {each["step"].item() for each in state["local_step"]["optimizer"]["state"].values()} == {16}
+
+
+@pytest.mark.virtual(release_2.RANKS)
+def test_a_gossip_under_traffic_keeps_its_weights_and_goes_on_under_the_new_method(comm):
+    stored = torch.load(release_2.FOLDER / "gossip/traffic.pt", weights_only=True)[comm.rank]["half"]
+    model, optimizer, gossip = release_2.start("traffic")
+    gossip.load_state_dict(stored)
+    torch.testing.assert_close(dict(model.named_parameters()), stored["parameters"], rtol=0, atol=0)
+    assert (gossip.steps, gossip.bytes_sent) == (release_2.HALF, stored["bytes_sent"])
+    release_2.advance(model, optimizer, gossip, comm.rank, 60)
+    assert gossip.bytes_sent > stored["bytes_sent"]
 
 
 @pytest.mark.parametrize("name", release_2.SCHEDULES)

@@ -187,11 +187,16 @@ def test_a_rules_state_is_kept_only_where_it_still_holds(before, change, key, ke
 
 
 def test_a_state_outlives_the_settings_that_traffic_chose(monkeypatch):
-    states = saved(4, traffic=0.05)
+    states = saved(4, traffic=0.05, graph="complete")
     monkeypatch.setattr(traffic, "_DRIFT", 0.04)
     with pytest.raises(InputError, match=r"drift 0.05, but this Gossip has 0.04.*resume\(\)"):
-        simulate(lambda world: Rank(world, traffic=0.05).gossip.load_state_dict(states[world.rank]), 4)
-    said, now = resumed_states(states, traffic=0.05)
+        simulate(
+            lambda world: Rank(world, traffic=0.05, graph="complete").gossip.load_state_dict(
+                states[world.rank]
+            ),
+            4,
+        )
+    said, now = resumed_states(states, traffic=0.05, graph="complete")
     assert "with another drift" in said
     torch.testing.assert_close([s["parameters"] for s in now], [s["parameters"] for s in states])
 

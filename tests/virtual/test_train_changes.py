@@ -103,9 +103,9 @@ def test_survivors_are_averaged_without_the_dead(tmp_path, monkeypatch):
 
 
 def test_a_run_outlives_the_settings_that_traffic_chose(tmp_path, capsys, monkeypatch):
-    train(tmp_path, "--traffic 0.3 --steps 4")
+    train(tmp_path, "--traffic 0.3 --algorithm mix --steps 4")
     monkeypatch.setattr(traffic, "_DRIFT", 0.04)
-    train(tmp_path, "--traffic 0.3 --steps 8")
+    train(tmp_path, "--traffic 0.3 --algorithm mix --steps 8")
     assert "with another drift" in capsys.readouterr().out
     assert [change["step"] for change in changes(tmp_path)] == [4]
 

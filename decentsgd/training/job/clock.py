@@ -22,7 +22,8 @@ from decentsgd.graph_manager.graphs.links import Link, has_figures, links_of
 from decentsgd.graph_manager.graphs.loading import undirected
 from decentsgd.graph_manager.graphs.matchings import Edge
 from decentsgd.training.job.progress import Tally
-from decentsgd.training.methods.building import Combiner, Departures, QuietGossip
+from decentsgd.training.methods.building import Combiner
+from decentsgd.training.methods.quiet_gossip import Departures, QuietGossip
 from decentsgd.training.options.resolved import Options
 
 _MEAN_HOPS = 2  # an exact mean scatters, and then gathers
@@ -53,7 +54,10 @@ class ModelledClock:
         departures = combiner.departures(t) if isinstance(combiner, QuietGossip) else None
         sent = combiner.bytes_sent - bytes_before
         if departures is None or (options.average_every and (t + 1) % options.average_every == 0):
-            mine, delay, overlaps = [self._collective_s(sent)], None, False
+            mine, delay, overlaps = [self._collective_s(sent, _MEAN_HOPS)], None, False
+        elif not options.gossips:
+            hops = departures.trips * max(1, len(departures.rounds))
+            mine, delay, overlaps = [self._collective_s(sent, hops)], departures.delay, options.overlap
         else:
             mine, delay, overlaps = self._rounds_s(departures, sent), departures.delay, options.overlap
         exchange_s = self._group.combine(mine, _sum_of_longest, "to model the time")
@@ -69,9 +73,7 @@ class ModelledClock:
             flights.append((t, max([0.0, *(left for _, left in flights)]) + exchange_s))
         tally.modelled_s, tally.in_flight = (tally.modelled_s or 0.0) + passed, flights
 
-    def _collective_s(self, sent: int) -> float:
-        all_hops = {"ring-allreduce": 2 * (self._group.size - 1), "sparseloco": 1, "powersgd": 2 * _MEAN_HOPS}
-        hops = all_hops.get(self._options.algorithm, _MEAN_HOPS)
+    def _collective_s(self, sent: int, hops: int) -> float:
         if sent and self.links:
             return max(self._worst.seconds(sent, hops), sent * self._byte_s)
         return hops * self._latency_s + sent * self._byte_s if sent else 0.0
@@ -79,7 +81,7 @@ class ModelledClock:
     def _rounds_s(self, departures: Departures, sent: int) -> list[float]:
         """This rank's time in each part of the step that all ranks must finish before the next."""
         rank, trips = self._group.rank, departures.trips
-        rounds = [(round_.sends(rank), values) for round_, values in departures.rounds]
+        rounds = [(round_.sends(rank), values) for round_, values in departures.rounds if round_ is not None]
         if not self.links:
             hops = trips * sum(bool(targets) for targets, _ in rounds)
             return [hops * self._latency_s + sent * self._byte_s if sent else 0.0]

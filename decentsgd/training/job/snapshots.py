@@ -112,6 +112,8 @@ def restore(job: Job, found: Checkpoint) -> list[str]:
             notes.append("the method's state was kept, and nothing was reset")
     elif job.method.asynchronous:
         job.method.asynchronous.count_from(stored.step)
+    elif job.method.gossip and not job.options.gossips:  # it began from the mean that `restore_average` took
+        job.method.gossip.count_from(stored.step)
     elif job.method.gossip and (len(stored.files) > 1 or stored.ranks == 1):  # or else one rank saved alone
         # `restore_average` knows neither push-sum's masses nor what was in flight.
         dead = sorted(set(range(stored.ranks)) - set(stored.members))  # version 0.1.0's states do not say

@@ -34,19 +34,20 @@ def header(job: Job, name: str, parameters: int) -> str:
             f"({learner.balance} layers), {options.pipeline_schedule} with {options.microbatches} "
             "micro-batches"
         )
-    if gossip := job.method.gossip:
+    gossip = job.method.gossip
+    if gossip and (schedule := gossip.schedule):
         rows["gossip"] = (
-            f"graph {options.graph}, schedule {options.schedule}, budget {gossip.schedule.budget:g} "
-            f"(matchings a step: {gossip.schedule.matchings_per_step:.3g}), rule {options.algorithm}"
+            f"graph {options.graph}, schedule {options.schedule}, budget {schedule.budget:g} "
+            f"(matchings a step: {schedule.matchings_per_step:.3g}), rule {options.algorithm}"
         )
-        if options.sites:
-            rows["ranks"] += f", in {counted(gossip.schedule.size or 1, 'site')}"
-        if isinstance(gossip.schedule, LinkAware):
-            rows["gossip"] += f", {gossip.schedule.seconds_per_step:.3g} s of rounds a step"
+        if isinstance(schedule, LinkAware):
+            rows["gossip"] += f", {schedule.seconds_per_step:.3g} s of rounds a step"
         if gossip.algorithm.uses_loss:
             rows["gossip"] += f", leader step every {options.leader_every}"
-        if gossip.route:
-            rows["route"] = gossip.route
+    if gossip and options.sites:
+        rows["ranks"] += f", in {counted(gossip.node_count, 'site')}"
+    if gossip and gossip.route:
+        rows["route"] = gossip.route
     if job.method.choice:
         rows["settings"] = job.method.choice
     rows["model"] = f"{work.model_name}, {parameters:,} parameters"
@@ -79,8 +80,8 @@ def header(job: Job, name: str, parameters: int) -> str:
 
 
 def short_run_notes(job: Job) -> list[str]:
-    gossip = job.method.gossip
-    needed = connected_after(gossip.schedule) if gossip and not job.options.average_every else None
+    schedule = job.method.gossip.schedule if job.method.gossip else None
+    needed = connected_after(schedule) if schedule and not job.options.average_every else None
     if needed is None or needed <= job.last_step:
         return []
     return [f"the run ends before the schedule has connected the ranks, which takes {needed:,} steps"]
@@ -123,7 +124,7 @@ def summary(job: Job) -> str:
         return text
     share, crowding = line["comm_s"] / ((line["comm_s"] + line["compute_s"]) or 1), _crowding(job.channel)
     shares = _waiting_shares(job)
-    alone = gossip is not None and gossip.schedule.size == 1  # no option of gossip acts inside one site
+    alone = gossip is not None and gossip.node_count == 1  # no option of gossip acts inside one site
     if share > MUCH_WAITING and job.learner.replicas > 1 and not alone:
         text += f"\n{share:.0%} of the steps' time went to waiting for other ranks. {crowding}"
         text += straggler(shares, job.options) or advice(
@@ -170,8 +171,8 @@ def straggler(shares: Mapping[int, float], options: Options) -> str:
 
 def advice(options: Options, supported: Collection[str]) -> str:
     """The options that would cut this run's waiting, among those that its rule supports."""
-    if not options.gossips:
-        return "Gossip waits less: try --algorithm mix --traffic 0.01 --overlap."
+    if not (options.gossips or options.traffic):
+        return "To wait less, try --traffic 0.01 --overlap, without --algorithm."
     if options.asynchronous:
         return "Under --async the ranks wait only to log, evaluate and save; try doing those less often."
     if options.traffic:
@@ -179,7 +180,7 @@ def advice(options: Options, supported: Collection[str]) -> str:
     can_overlap = "overlap" in supported and options.schedule not in ("fixed", "matcha")  # they may diverge
     ways = {
         "--overlap (exchange during compute)": can_overlap and not options.overlap,
-        "--wire bf16 (half the bytes)": "wire_dtype" in supported and options.wire == "fp32",
+        "--wire bf16 (half the bytes)": "wire" in supported and options.wire == "fp32",
         "a larger --average-every": options.average_every is not None,
         f"--budget {options.budget / 2:g} (talk half as often)": options.budget > 0
         and options.algorithm != "exact-diffusion",

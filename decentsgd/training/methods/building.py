@@ -6,8 +6,9 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import networkx as nx
 import torch
@@ -16,19 +17,19 @@ from decentsgd import algorithms, graph_manager
 from decentsgd.asynchronous.gossip import NOT_REPRODUCIBLE
 from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
-from decentsgd.engine.traffic import OUTER
 from decentsgd.errors import InputError
-from decentsgd.exchange.wires import build_wire
 from decentsgd.factories import call_factory, is_factory, load_factory
-from decentsgd.gossip import Gossip
 from decentsgd.training.job.learners import Learner
-from decentsgd.training.methods import BASELINES
+from decentsgd.training.methods import BASELINES, centralized
 from decentsgd.training.methods.asynchronous import CountedGossip
+from decentsgd.training.methods.quiet_gossip import QuietGossip
 from decentsgd.training.options.command_line import show
 from decentsgd.training.options.declared import FLAGS
 from decentsgd.training.options.resolved import Options
 
 PLAIN_NAMES = {"fixed": "D-PSGD", "matcha": "MATCHA"}
+#: For the flags of the outer step that are not given.
+OUTER = algorithms.Outer(0.7, 0.85)
 
 
 class Combiner(Protocol):
@@ -38,37 +39,9 @@ class Combiner(Protocol):
     def bytes_sent(self) -> int: ...
     def step(self, loss: float | None = None) -> None: ...
     def averaged(self) -> AbstractContextManager[Any]: ...
-    def disagreement(self) -> float: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
     def close(self) -> None: ...
-
-
-class Departures(NamedTuple):
-    #: In their order, each with the number of values that it carries.
-    rounds: list[tuple[graph_manager.Round, int]]
-    #: How often a round pays the latency.
-    trips: int
-    #: The steps after which streamed slices are awaited.
-    delay: int | None
-
-
-class QuietGossip(Gossip):
-    """Keeps what it has to say, for the run to print."""
-
-    notes: tuple[str, ...] = ()
-
-    def _announce(self, choice: str | None, cautions: list[str]) -> None:
-        self.notes += tuple(cautions)
-
-    def departures(self, t: int) -> Departures:
-        """What step t, which has just been taken, has sent. Afterwards `bytes_sent` counts it."""
-        settings = self._settings
-        self._engine.timing.changes()  # this waits for what is in flight, and applies nothing
-        parts = self._engine.slices
-        rounds = [(each, p.stop - p.start) for p in parts for each in self.schedule.rounds_at(t + p.lead)]
-        delay = min(settings.delay or 1, settings.turns) if settings.streams else None
-        return Departures(rounds, build_wire(settings.wire).trips, delay)
 
 
 @dataclass(frozen=True)
@@ -104,7 +77,7 @@ class Method:
         A leader step that the schedule keeps silent is made up for on the next step that communicates.
         """
         gossip = self.gossip
-        if gossip is None or not gossip.algorithm.uses_loss:
+        if gossip is None or gossip.schedule is None or not gossip.algorithm.uses_loss:
             return False
         since_due = range(gossip.steps - index % every, gossip.steps)
         return index == count - 1 or not any(map(gossip.schedule.rounds_at, since_due))
@@ -112,12 +85,12 @@ class Method:
 
 def build_rule(options: Options) -> algorithms.Algorithm | None:
     """The update rule, or None for a baseline. Not collective."""
-    if not options.gossips:
+    if options.algorithm in BASELINES:
         return None
     rule = algorithms.build(options.algorithm, **dict(options.algorithm_option))
     if "leader_every" in options.given and not rule.uses_loss:
         raise InputError(f"--leader-every has no effect with {options.algorithm}, which uses no loss")
-    if options.wire != "fp32" and "wire_dtype" not in rule.supports:
+    if options.wire != "fp32" and "wire" not in rule.supports:
         raise InputError(f"--wire cannot go with --algorithm {options.algorithm}, which takes no narrow wire")
     return rule
 
@@ -150,15 +123,15 @@ def build_method(
     piece_bytes: int | None,
 ) -> Method:
     """Collective. Afterwards all replicas hold the first one's parameters."""
-    elementwise = BASELINES[options.algorithm].elementwise if rule is None else rule.elementwise
-    if learner.ties_span_ranks and learner.replicas > 1 and not elementwise:
+    if rule is None:
+        channel = Channel(attach(learner.group), timeout=options.timeout)
+        return Method(getattr(centralized, BASELINES[options.algorithm].kind)(learner.module, channel))
+    if learner.ties_span_ranks and learner.replicas > 1 and not rule.elementwise:
         raise InputError(
             f"{options.model} ties weights across stages, and --algorithm {options.algorithm} would let the "
             "copies part; use mix or allreduce"
         )
-    if rule is None or graph is None:
-        return _baseline(options, learner)
-    if options.asynchronous:
+    if options.asynchronous and graph is not None:
         return _asynchronous(options, learner, graph)
     record, named = options.record(), not isinstance(schedule, graph_manager.Schedule)
     outer = None
@@ -168,7 +141,7 @@ def build_method(
     gossip = QuietGossip(
         learner.module,
         graph_manager.relabelled(graph, options.rotate, options.seed, directed=graph.is_directed())
-        if options.rotate > 1
+        if graph is not None and options.rotate > 1
         else graph,
         schedule,
         optimizer=optimizer,
@@ -189,7 +162,9 @@ def build_method(
         survive=options.survive,
         group=learner.group,
     )
-    return Method(gossip, choice=gossip.choice)
+    if optimizer is None:
+        return Method(gossip, choice=gossip.choice)
+    return Method(gossip, partial(gossip.average_gradients, optimizer), gossip.choice)
 
 
 def _asynchronous(options: Options, learner: Learner, graph: nx.Graph) -> Method:
@@ -206,27 +181,13 @@ def _site(sites: str | None, learner: Learner) -> str | int | None:
     return sites if sites in (None, "host") else learner.replica * int(sites) // learner.replicas
 
 
-def _baseline(options: Options, learner: Learner) -> Method:
-    entry = BASELINES[options.algorithm]
-    kind = load_factory(f"{__package__}.{entry.where}")
-    settings = dict(options.algorithm_option) | ({"traffic": options.traffic} if entry.thrifty else {})
-    known = list(inspect.signature(kind).parameters)[3:]
-    for name in dict(options.algorithm_option).keys() - known:
-        raise InputError(
-            f"algorithm {options.algorithm} has no option {name}; its options are: {', '.join(known)}"
-        )
-    channel = Channel(attach(learner.group), timeout=options.timeout, survive=options.survive)
-    baseline = kind(learner.module, channel, **settings)
-    return Method(baseline, baseline.after_backward, baseline.choice)
-
-
 def method_name(options: Options) -> str:
     """The published name where there is one, then whatever departs from the publication."""
     schedule = options.schedule or ""
     if schedule not in graph_manager.SCHEDULES and not is_factory(schedule):
         schedule = Path(schedule).name
     if not options.gossips:
-        name = BASELINES[options.algorithm].title
+        name = (BASELINES.get(options.algorithm) or algorithms.RULES[options.algorithm]).title or ""
     elif options.asynchronous:
         name = "asynchronous gossip"
     elif options.budget == 0:

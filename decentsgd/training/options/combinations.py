@@ -10,12 +10,14 @@ from decentsgd.training.options import asynchronous
 from decentsgd.training.options.declared import Flags
 from decentsgd.training.tasks import TASKS
 
+#: Of the flags of gossip, those that a method without a graph takes too.
+WITHOUT_A_GRAPH = ("overlap", "delay", "wire", "sites")
 _MODELLING = "compute_ms link_mbit latency_ms"
 
 
 def without_effect(options: Flags, of_gossip: list[str]) -> dict[str, str]:
     algorithm = f"with --algorithm {options.algorithm}"
-    gossip = " ".join(of_gossip)
+    gossip = " ".join(name for name in of_gossip if name not in WITHOUT_A_GRAPH)
     whole, baseline, rule = (
         options.stages == 1,
         BASELINES.get(options.algorithm),
@@ -32,9 +34,10 @@ def without_effect(options: Flags, of_gossip: list[str]) -> dict[str, str]:
             f"with --schedule {LINK_AWARE}, which plans for one network",
         ),
         (not options.overlap, "delay", "without --overlap"),
-        (baseline, gossip, f"{algorithm}, which does not gossip"),
+        (not options.gossips, gossip, f"{algorithm}, which does not gossip"),
+        (baseline, " ".join(WITHOUT_A_GRAPH), f"{algorithm}, which does not gossip"),
         (
-            baseline and not baseline.thrifty,
+            baseline or options.algorithm.endswith("allreduce"),
             "traffic algorithm_option",
             f"{algorithm}, which has no settings",
         ),
@@ -70,7 +73,7 @@ def check(options: Flags) -> None:
     if staged and options.models_time:
         raise InputError("the modelled time knows no pipelines; leave out --stages, or its flags")
     baseline = BASELINES.get(options.algorithm)
-    if staged and baseline and not baseline.stages:
+    if staged and baseline:
         raise InputError(
             f"--algorithm {options.algorithm} cannot be cut into --stages; use allreduce or a gossip rule"
         )
@@ -80,7 +83,7 @@ def check(options: Flags) -> None:
         raise InputError("--survive cannot go with --sites: each rank carries a part of its site's model")
     if options.survive and staged:
         raise InputError("--survive cannot go with --stages: a pipeline needs every one of its stages")
-    if options.survive and baseline and not baseline.survives:
+    if options.survive and baseline:
         raise InputError(
             f"--survive cannot go with --algorithm {options.algorithm}, which needs every rank in every "
             "step; use allreduce or a gossip rule"

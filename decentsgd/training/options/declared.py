@@ -12,7 +12,7 @@ from typing import Any
 from decentsgd.algorithms import RULES
 from decentsgd.exchange.wires import WIRES
 from decentsgd.graph_manager import SCHEDULES
-from decentsgd.training.methods import BASELINES
+from decentsgd.training.methods import BASELINES, gossips
 from decentsgd.training.options import values
 from decentsgd.training.options.goals import Goal
 from decentsgd.training.tasks import TASKS
@@ -155,8 +155,8 @@ class Flags:
         "mix",
         "NAME",
         _algorithm,
-        f"a gossip rule ({', '.join(RULES)}, package.module:factory) "
-        f"or a centralized baseline ({', '.join(BASELINES)})",
+        f"a gossip rule ({', '.join(filter(gossips, RULES))}, package.module:factory), or a method without a "
+        f"graph ({', '.join(name for name in (*RULES, *BASELINES) if not gossips(name))})",
     )
     algorithm_option: tuple[tuple[str, Any], ...] = _flag(
         (),
@@ -332,11 +332,11 @@ class Flags:
 
     @property
     def gossips(self) -> bool:
-        return self.algorithm not in BASELINES
+        return gossips(self.algorithm)
 
     @property
     def first_trainer(self) -> int:
-        return 0 if self.gossips else BASELINES[self.algorithm].first_trainer
+        return BASELINES[self.algorithm].first_trainer if self.algorithm in BASELINES else 0
 
     @property
     def convex(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from decentsgd.errors import InputError
 from decentsgd.storage import write_text
-from decentsgd.training.methods import BASELINES
+from decentsgd.training.methods import gossips
 from decentsgd.training.options import values
 from decentsgd.training.options.declared import flag
 from decentsgd.training.options.resolved import Options
@@ -163,7 +163,7 @@ class Translation:
             self._ignore(["compress", "LLDSGD"], reason)
             if self.given.pop("budget", None) is not None:
                 self.notes.append(f"--budget has no effect {reason}, except on the names of the log files")
-        elif "topology" in old and self.given.get("algorithm") in BASELINES:
+        elif "topology" in old and not gossips(self.given.get("algorithm")):
             raise InputError(f"--topology topology contradicts --algorithm {self.given['algorithm']}")
         if "compress" in old:
             self._ignore(["LLDSGD"], "with --compress, which wins")
@@ -188,7 +188,7 @@ class Translation:
 
     def _translate_graph(self) -> None:
         old = self._old
-        if self.given.get("algorithm") in BASELINES:
+        if not gossips(self.given.get("algorithm")):
             self._ignore(["graphid", "matcha"], f"with {self.given['algorithm']}, which does not gossip")
             return
         if "graphid" in old:

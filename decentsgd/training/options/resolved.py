@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from decentsgd.algorithms import usual_algorithm
 from decentsgd.errors import InputError
 from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
 from decentsgd.training.options import combinations
@@ -31,6 +32,10 @@ class Options(Flags):
             defaults["lr"] = 0.001
         implied = {"schedule": LINK_AWARE} if given.get("comm_seconds") else {}
         chosen = {**defaults, **implied, **given}
+        of_gossip = (chosen.keys() & having(GOSSIP)) - set(combinations.WITHOUT_A_GRAPH)
+        chosen.setdefault(
+            "algorithm", usual_algorithm(chosen.get("traffic"), chosen.get("wire"), bool(of_gossip))
+        )
         for name in ASSIGNMENTS:
             chosen[name] = tuple(sorted(dict(chosen.get(name, ())).items()))
         for name, read in task.readers.items() if task else ():
@@ -58,6 +63,8 @@ class Options(Flags):
         record |= {name: dict(record[name]) for name in ASSIGNMENTS}
         if self.traffic and self.gossips:  # it chooses these, and the header says how
             record |= dict.fromkeys({"budget", "wire"} - self.given)
+        if not self.gossips:
+            record |= dict.fromkeys({"overlap", "wire"} - self.given)
         if self.convex:  # a step then takes the whole shard
             record |= dict.fromkeys({"batch_size"} - self.given)
         if self.until:

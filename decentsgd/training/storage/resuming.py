@@ -61,6 +61,9 @@ def differences(options: Options, found: Checkpoint) -> dict[str, Any]:
     now = options.record()
     # An option that a later version added was not in use when the checkpoint was written.
     before = now | {name: Options().record()[name] for name in options.given} | found.manifest.options
+    if _traffic_chose_gossip(before) and not options.gossips and "algorithm" not in options.given:
+        before |= {name: now[name] for name in ("algorithm", "graph", "schedule", "asynchronous")}
+        before["overlap"] = before["overlap"] or None
     free = set(having(FREE))
     if not found.is_exact:
         free.remove("graph")  # otherwise `check_inputs` sees to it that it has only moved
@@ -68,6 +71,11 @@ def differences(options: Options, found: Checkpoint) -> dict[str, Any]:
         free.add("schedule")  # a mixing matrix may move: Gossip compares its content
     changed = {name: before[name] for name in now if now[name] != before[name] and name not in free}
     return changed if found.is_exact else {"ranks": len(found.holders)} | changed
+
+
+def _traffic_chose_gossip(stored: dict[str, Any]) -> bool:
+    """Up to 0.2.0 it did so on the complete graph too. Such a run goes on under what it chooses now."""
+    return bool(stored["traffic"]) and (stored["algorithm"], stored["graph"]) == ("mix", "complete")
 
 
 def has_finished(options: Options, stored: Manifest) -> bool:
@@ -166,7 +174,9 @@ def _shown(value: Any) -> str:
 
 def check_inputs(inputs: dict[str, str], found: Checkpoint) -> None:
     # Another number of ranks may need another graph.
-    flags = {"data": "--data-root or --dataset"} | ({"graph": "--graph"} if found.is_exact else {})
+    flags = {"data": "--data-root or --dataset"} | (
+        {"graph": "--graph"} if found.is_exact and "graph" in inputs else {}
+    )
     for name, culprit in flags.items():
         if inputs.get(name) != (before := found.manifest.inputs.get(name)):
             raise InputError(
