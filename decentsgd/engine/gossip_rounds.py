@@ -67,8 +67,9 @@ class GossipRounds(Exchange):
         return plain and len(rounds) == 1
 
     def run_to_change(self, x: Tensor, rounds: Rounds) -> int:
-        before = self._mixer.bytes_sent
-        deque(self._mixer.stream(x, rounds[0], change=True), maxlen=0)
+        before, (links,) = self._mixer.bytes_sent, rounds
+        links = links._replace(key=(*links.key, 0))  # as in a round's first `mix_`
+        deque(self._mixer.stream(x, links, change=True), maxlen=0)
         return self._mixer.bytes_sent - before
 
     def set_members(self, members: Sequence[int]) -> None:

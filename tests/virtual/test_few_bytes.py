@@ -180,11 +180,13 @@ def test_traffic_is_a_ceiling_that_is_nearly_reached_and_is_stable(ranks, traffi
         optimizer = torch.optim.SGD((model := Vector(9000, torch.float32)).parameters(), lr=0.1)
         with Gossip(model, optimizer=optimizer, traffic=traffic, algorithm="mix", **options) as gossip:
             model.x.data += torch.randn(9000)
-            start = gossip.disagreement()
+            start, before = gossip.disagreement(), gossip.bytes_sent
             for _ in range(steps):
                 gossip.step()
+            gossip.finish()
+            sent = gossip.bytes_sent - before
             assert gossip.disagreement() < start and f"traffic={traffic:g} chose the" in gossip.choice
-        return gossip.bytes_sent / (steps * 2 * (ranks - 1) / ranks * 4 * 9000)
+        return sent / (steps * 2 * (ranks - 1) / ranks * 4 * 9000)
 
     with warnings.catch_warnings(action="error"):
         assert least * traffic < max(simulate(program, ranks)) < 1.05 * traffic
