@@ -1,5 +1,6 @@
 """Checks of the integrations, many to a launch: `framework_checks.py FOLDER NAME...` on each rank."""
 
+import gc
 import logging
 import os
 import runpy
@@ -8,7 +9,6 @@ import signal
 import sys
 import time
 import warnings
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,36 +20,41 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from lightning.pytorch import callbacks
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
+from torch.utils.data import DataLoader
 
 import decentsgd
+import framework_checkpoints
 from decentsgd import InputError
-from decentsgd.algorithms import Outer
 from decentsgd.integrations.accelerate import prepare
 from decentsgd.integrations.lightning import GossipStrategy
 from decentsgd.integrations.transformers import GossipTrainer, with_gossip
 from framework_runs import (
+    ACCELERATE,
     COUNT,
+    FEW_BYTES,
     FRAMEWORKS,
+    HF,
+    LIGHTNING,
     SAMPLES,
     Job,
     Module,
     Net,
+    close,
     forget_accelerators,
+    names_in,
+    on_all_ranks,
     plain,
+    same,
     training_arguments,
     weights,
+    world,
 )
 from launching import ROOT
 
-FIXTURES = ROOT / "tests/fixtures/frameworks-v1"
-HF, LIGHTNING = FRAMEWORKS["transformers"], FRAMEWORKS["lightning"]
 TOKENS = [
     {"input_ids": row, "labels": row.index_fill(0, torch.tensor(0), -100)}  # so the first is never counted
     for row in torch.randint(2, 16, [32, 6], generator=torch.Generator().manual_seed(0))
 ]
-
-close = partial(torch.testing.assert_close, rtol=1e-5, atol=1e-6)
-same = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -58,18 +63,6 @@ class Stream(torch.utils.data.IterableDataset):
 
     def __iter__(self):
         return iter(self.rows)
-
-
-def on_all_ranks(model):
-    first, *others = world.group.allgather(weights(model))
-    for other in others:
-        same(other, first)
-    return first
-
-
-def names_in(folder, pattern="*"):
-    world.group.barrier()
-    return sorted(path.name for path in folder.glob(pattern))
 
 
 def gpt():
@@ -84,7 +77,7 @@ def gpt():
 
 def matches_a_plain_loop(framework, out):
     """With traffic, accumulation and clipping; in training, evaluation, checkpoints and logs."""
-    job, model = Job(out, {"traffic": 0.1}, saves=True, log_every=2), Net(seed=world.rank)
+    job, model = Job(out, {"traffic": 0.1}, epochs=2, saves=True, log_every=2), Net(seed=world.rank)
     result = framework.run(job, model)
     gossip, after = plain(job, reference := Net(), model.batches)
 
@@ -98,19 +91,16 @@ def matches_a_plain_loop(framework, out):
         close(framework.saved_weights(framework.checkpoint(out, step)), after[step][0])
     assert list(result.logs) == list(range(2, gossip.steps + 1, 2))
     for step, row in result.logs.items():
-        assert {name: row[name] for name in after[step][1]} == pytest.approx(after[step][1], rel=1e-3)
-    assert world.size == 1 or min(after[gossip.steps][1].values()) > 0
+        assert row["disagreement"] == pytest.approx(after[step][1]["disagreement"], rel=1e-3)
+        requests = row["bytes_sent"] - after[step][1]["bytes_sent"]  # to stop, save and so on
+        asks = world.size > 1 and framework is not ACCELERATE
+        assert asks * step <= requests <= asks * 5 * step
+    assert world.size == 1 or min(row["disagreement"], row["bytes_sent"]) > 0
 
 
-def matches_in_bf16_with_overlap(framework, out):
-    framework.run(job := Job(out, precision="bf16"), model := Net())
+def matches_in_bf16_with_a_rule_that_needs_the_loss(framework, out):
+    framework.run(job := Job(out, {"algorithm": "leader"}, epochs=2, precision="bf16"), model := Net())
     plain(job, reference := Net(), model.batches, torch.bfloat16)
-    close(on_all_ranks(model), weights(reference))
-
-
-def matches_with_a_rule_that_needs_the_loss(framework, out):
-    framework.run(job := Job(out, {"algorithm": "leader"}), model := Net())
-    plain(job, reference := Net(), model.batches)
     close(on_all_ranks(model), weights(reference))
 
 
@@ -140,81 +130,72 @@ def no_ordinary_step_waits(framework, out, data=SAMPLES, **more):
     return model
 
 
-def resumes_exactly(framework, out):
-    """With dropout, something in flight, and a scaler that differs between the ranks."""
-    job, model = Job(out / "straight", clip=0, precision="scaled", saves=True), Net(dropout=0.2)
-    model.factor = lambda batch: torch.inf if (world.rank, batch) == (1, 3) else 1.0
-    straight = framework.run(job, model)
-    again = replace(job, out=out / "again", resume=framework.checkpoint(job.out, 6))
-    resumed = framework.run(again, other := Net(seed=1, dropout=0.2))
-    assert len(other.batches) == len(model.batches) // 2
-    same(weights(other), weights(model))
-    assert (resumed.gossip.steps, resumed.gossip.bytes_sent) == (12, straight.gossip.bytes_sent)
-    name = f"**/*gossip-rank{world.rank}-of-2.pt"
-    last = [[p for p in each.out.glob(name) if "12" in str(p.relative_to(out))] for each in (job, again)]
-    (one,), (another,) = ([torch.load(path)["parts"] for path in paths] for paths in last)
-    scaler = "precision" if framework is LIGHTNING else "scaler"
-    assert one[scaler] == another[scaler] and one[scaler]["scale"] == 64 / (1 + world.rank)
-
-
-def says_what_a_checkpoint_lacks(framework, out):
-    framework.run(job := Job(out, epochs=1, saves=True), Net())
-    again = replace(job, out=out / "again", epochs=2, resume=framework.checkpoint(out, 3))
-    (own,) = out.glob(f"**/*gossip-rank{world.rank}-of-2.pt")
-    if world.rank == 1:
-        own.write_bytes(own.read_bytes()[:999])
-    with pytest.raises(InputError, match=r"rank1-of-2\.pt is damaged"):
-        framework.run(again, Net())
-    if world.rank == 1:
-        own.unlink()
-    world.group.barrier()
-    with pytest.raises(InputError, match=r"rank 1 cannot go on without .*rank1-of-2\.pt"):
-        framework.run(again, Net())
-    own.unlink(missing_ok=True)  # now it is a checkpoint like DDP's
-    world.group.barrier()
-    assert starts_from_the_saved_mean(framework, again, Net(seed=1)) == 0
-
-
-def starts_from_the_saved_mean(framework, job, model):
-    """Returns the count of steps that gossip went on from."""
-    before = []
-    model.factor = lambda batch: before.append(weights(model)) or 1.0
-    gossip = framework.run(job, model).gossip
-    close(before[0], framework.saved_weights(job.resume))
-    return gossip.steps - len(model.batches) // 2
-
-
-def stored_job(out, framework):
-    """The job whose checkpoint after step 3 is in the fixtures, beside the weights that it ended with."""
-    options = {"budget": 0.5, "drift": 0.05, "outer": Outer(0.9, 0.5), "overlap": True}
-    stored = framework.checkpoint(FIXTURES / out.name.split("-")[0], 3)
-    return Job(out, options, epochs=2, saves=True, resume=stored)
-
-
-def resumes_format_1(framework, out):
-    job = stored_job(out, framework)
-    framework.run(job, model := Net(seed=1, width=4))
-    torch.testing.assert_close(weights(model), torch.load(job.resume.parent / "end.pt"), rtol=1e-4, atol=1e-4)
-
-
-def resumes_on_another_number_of_ranks(framework, out):
-    assert starts_from_the_saved_mean(framework, stored_job(out, framework), Net(seed=1, width=4)) == 3
-
-
 # In Trainer and Lightning, which own the loop
 
 
-def all_stop_when_all_ask(framework, out):
-    result = framework.run(Job(out, stops=lambda step: step == 5), model := Net())
-    assert result.gossip.steps == 5
-    on_all_ranks(model)
-
-
-def all_stop_when_one_asks(framework, out):
+def all_stop_when_all_or_one_ask(framework, out):
+    assert framework.run(Job(out, stops=lambda step: step == 2), Net()).gossip.steps == 2
     job = Job(out, epochs=9, stops=lambda step: (world.rank, step) == (1, 1))
     (steps,) = set(world.group.allgather(framework.run(job, model := Net()).gossip.steps))
     assert 1 <= steps <= 17
     on_all_ranks(model)
+
+
+def training_goes_on_from_what_validation_leaves(framework, out):
+    """A callback shows its EMA to validation, then puts the weights back and counts in a buffer."""
+    job, model, kept = Job(out, {"budget": 0.5}, epochs=2, saves=True), Net(), []
+    model.register_buffer("validations", torch.zeros(()))
+    slow = [each.detach().clone() for each in model.parameters()]
+
+    def update(*_):
+        for average, each in zip(slow, model.parameters(), strict=True):
+            average.lerp_(each.detach(), 0.5)
+
+    def swap_in(*_):
+        kept[:] = [each.detach().clone() for each in model.parameters()]
+        for average, each in zip(slow, model.parameters(), strict=True):
+            each.data.copy_(average)
+
+    def swap_out(*_):
+        model.validations += 1
+        for own, each in zip(kept, model.parameters(), strict=True):
+            each.data.copy_(own)
+
+    class Ema(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            update()
+
+        def on_epoch_end(self, *_, **__):
+            swap_in()
+
+        def on_evaluate(self, *_, **__):
+            swap_out()
+
+    hooks = {"on_train_batch_end": lambda trainer, *_: trainer.fit_loop._should_accumulate() or update()}
+    hooks |= {"on_validation_start": swap_in, "on_validation_end": swap_out}
+    job.callbacks = [Ema() if framework is HF else callbacks.LambdaCallback(**hooks)]
+    job.more = {} if framework is HF else {"num_sanity_val_steps": 0}
+    framework.run(job, model)
+    _, after = plain(job, reference := Net(), model.batches)
+    averages = ema_of_means(after, parameters(Net().state_dict()))
+    close(on_all_ranks(model), weights(reference) | {"validations": torch.tensor(2.0)})
+    for step in (3, 6):
+        close(parameters(model.evaluated[step]), averages[step])
+        close(
+            parameters(framework.saved_weights(framework.checkpoint(out, step))), parameters(after[step][0])
+        )
+
+
+def parameters(weights):
+    return {name: each for name, each in weights.items() if name.endswith(("weight", "bias"))}
+
+
+def ema_of_means(after, start=None):
+    """By step, with a decay of one half. Without `start`, it begins at the first mean."""
+    averages = {0: start or parameters(after[1][0])}
+    for step, (mean, _) in after.items():
+        averages[step] = {name: (each + mean[name]) / 2 for name, each in averages[step - 1].items()}
+    return averages
 
 
 # Trainer
@@ -248,51 +229,44 @@ def trainer_stops_all_when_one_asks_within_an_accumulation(out):
     assert (trainer.gossip.steps, len(model.batches)) == (3, 6)
 
 
-def trainer_resumes_within_an_epoch_from_the_newest_whole_checkpoint(out):
-    job = Job(out, more={"save_strategy": "steps", "save_steps": 4, "save_total_limit": 2})
-    HF.run(job, model := Net(dropout=0.2))
-    assert names_in(out) == ["checkpoint-12", "checkpoint-8"]
-    world.group.barrier()
-    if world.rank == 0:
-        (out / "checkpoint-12/trainer_state.json").unlink()
-    world.group.barrier()
-    HF.run(replace(job, resume=True), other := Net(seed=1, dropout=0.2))
-    assert len(other.batches) == 8
-    same(weights(other), weights(model))
+def trainer_stops_early_ends_with_the_best_and_goes_on_from_it(out):
+    """Each rank has a disk of its own, and rank 0's loses the best checkpoint."""
 
+    class Watches(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            starts.append(weights(model))
 
-def trainer_stops_early_and_ends_with_the_best_from_one_disk(out):
+        def on_save(self, args, state, control, **_):
+            if (world.rank, state.global_step) == (0, 6):
+                shutil.rmtree(own / "checkpoint-2")
+                state.best_model_checkpoint = None
+
     best = {"load_best_model_at_end": True, "save_strategy": "steps", "eval_strategy": "steps"}
-    own = out / str(world.rank)
-    arguments = training_arguments(own, max_steps=50, eval_steps=2, save_steps=2, **best)
+    own, starts = out / str(world.rank), []
+    arguments = training_arguments(own, max_steps=50, eval_steps=2, save_steps=2, save_total_limit=1, **best)
     arguments.greater_is_better = True  # so that the first evaluation stays the best
     trainer = GossipTrainer(
         model := gpt(),
         arguments,
         train_dataset=TOKENS,
-        eval_dataset=TOKENS,
-        callbacks=[transformers.EarlyStoppingCallback(2)],
-        gossip={"overlap": True},
+        eval_dataset=TOKENS[:8],
+        callbacks=[transformers.EarlyStoppingCallback(2), Watches()],
+        gossip=FEW_BYTES,
     )
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer.train()
-    assert any("save_on_each_node" in str(each.message) for each in caught) == (world.rank == 1)
-    assert trainer.state.global_step == 6
-    same(on_all_ranks(model), weights(type(model).from_pretrained(out / "0/checkpoint-2")))
-    with pytest.raises(InputError, match="save_on_each_node"):
-        trainer.train(resume_from_checkpoint=True)
-
-
-def trainer_trains_twice(out):
-    trainer = HF.run(Job(out, epochs=1), model := Net()).trainer
-    first = trainer.gossip
     trainer.train()
-    assert trainer.gossip is not first and trainer.gossip.steps == 3
-    on_all_ranks(model)
+    assert trainer.state.global_step == 6
+    assert names_in(out / "1") == ["checkpoint-2"]
+    same(on_all_ranks(model), best := weights(type(model).from_pretrained(out / "1/checkpoint-2")))
+
+    arguments.max_steps, arguments.save_strategy, arguments.eval_strategy = 3, "no", "no"
+    trainer.remove_callback(transformers.EarlyStoppingCallback)
+    trainer.train()
+    assert trainer.gossip.steps == 3
+    same(starts[6], best)
+    torch.testing.assert_close(on_all_ranks(model), best, rtol=0, atol=20 * arguments.learning_rate)
     if world.rank == 0:  # after training, this needs no other rank
-        trainer.save_model()
-        same(HF.saved_weights(out), weights(model))
+        trainer.save_model(out / "saved")
+        same(weights(type(model).from_pretrained(out / "saved")), weights(model))
 
 
 def trainer_sends_only_the_adapters(out):
@@ -363,20 +337,6 @@ def trainer_matches_on_a_language_model_through_a_subclass(out):
 # Lightning
 
 
-def lightning_stops_early_and_keeps_the_best_though_the_ranks_metrics_differ(out):
-    best = callbacks.ModelCheckpoint(out, "{val_loss:.5f}", "val_loss", save_last="link")
-    early = callbacks.EarlyStopping("val_loss", min_delta=10, patience=2)
-    job = Job(out, epochs=9, more={"callbacks": [best, early], "limit_val_batches": 2})
-    result = LIGHTNING.run(job, model := Net())
-    assert result.gossip.steps == 9
-    on_all_ranks(model)
-    name = world.group.bcast(Path(best.best_model_path).name)
-    assert names_in(out) == ["last.ckpt", name, *(f"{name}.gossip-rank{rank}-of-2.pt" for rank in (0, 1))]
-    LIGHTNING.run(Job(out, epochs=4, resume=out / "last.ckpt"), resumed := Net(seed=1))
-    LIGHTNING.run(Job(out, epochs=4), straight := Net())
-    same(weights(resumed), weights(straight))
-
-
 def lightning_stops_all_when_one_module_asks(out):
     def asks(self, *_):
         self.trainer.should_stop |= world.rank == 1
@@ -390,71 +350,76 @@ def lightning_stops_all_when_one_module_asks(out):
         on_all_ranks(model)
 
 
-def lightning_resumes_exactly_from_an_epochs_end_without_validation(out):
-    def run(folder, model, resume=None):
-        saves = callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1)
-        LIGHTNING.run(Job(folder, resume=resume, more={"callbacks": [saves]}), model)
-        return weights(model)
-
-    straight = run(out, Net(dropout=0.2))
-    same(run(out / "again", Net(seed=1, dropout=0.2), out / "step=6.ckpt"), straight)
-
-
-def lightning_resumes_from_disks_that_are_not_shared(out):
-    own = out / str(world.rank)
-    saves = callbacks.LambdaCallback(
-        on_validation_end=lambda trainer, _: (
-            trainer.global_step == 6 and trainer.save_checkpoint(own / "a.ckpt")
-        )
-    )
-    LIGHTNING.run(Job(own, more={"callbacks": [saves], "limit_val_batches": 1}), model := Net())
-    assert names_in(own) == ["a.ckpt", f"a.ckpt.gossip-rank{world.rank}-of-2.pt"]
-    LIGHTNING.run(Job(own, resume=own / "a.ckpt", more={"limit_val_batches": 1}), other := Net(seed=1))
-    same(weights(other), weights(model))
-
-
-def lightning_gossips_once_a_batch_under_manual_optimization(out):
+def lightning_gossips_once_an_update_however_it_is_made(out):
     class Manual(Module):
         def __init__(self, *args):
             super().__init__(*args)
             self.automatic_optimization = False
 
         def training_step(self, batch):
-            for optimizer in self.optimizers():
-                self.toggle_optimizer(optimizer)
-                self.manual_backward(self.net(**batch)["loss"])
-                optimizer.step()
-                optimizer.zero_grad()
-                self.untoggle_optimizer(optimizer)
+            self.zero_grad()
+            self.manual_backward(self.net(**batch)["loss"])
 
         def configure_optimizers(self):
-            return [
-                torch.optim.SGD(part.parameters(), 0.1) for part in (self.net.layers[:2], self.net.layers[2:])
-            ]
+            parts = self.net.layers[:2], self.net.layers[2:]
+            return [torch.optim.SGD(part.parameters(), 0.1) for part in parts]
 
-    class Unwrapped(Manual):
-        def optimizers(self):
-            return super().optimizers(use_pl_optimizer=False)
+        def update(self, *_):
+            for optimizer in self.optimizers(use_pl_optimizer=False):
+                optimizer.step()
 
-    job = Job(out, {}, epochs=1, clip=0, more={"accumulate_grad_batches": 1})
-    for module in (Manual, Unwrapped):
+    class Toggles(Manual):
+        def training_step(self, batch):
+            for optimizer in self.optimizers():
+                self.toggle_optimizer(optimizer)
+                super().training_step(batch)
+                optimizer.step()
+                self.untoggle_optimizer(optimizer)
+
+    class InAnotherHook(Manual):
+        on_train_batch_end = Manual.update
+
+    class ByHand(Manual):
+        def training_step(self, batch):
+            super().training_step(batch)
+            for each in self.parameters():
+                each.data -= 0.1 * each.grad
+
+    class Accumulates(Manual):
+        def training_step(self, batch, index):
+            self.manual_backward(self.net(**batch)["loss"])
+            if index % 3 == 2:
+                if (world.rank, index) != (1, 2):  # as a gradient scaler of its own would skip it
+                    torch.optim.SGD(self.parameters(), 0.1).step()
+                self.zero_grad()
+
+    class Bypasses(Module):
+        def optimizer_step(self, epoch, index, optimizer, closure):
+            closure()
+            optimizer.optimizer.step()
+
+    job = Job(out, {"timeout": 30}, epochs=1, clip=0, more={"accumulate_grad_batches": 1})
+    for module, steps in {Toggles: 6, InAnotherHook: 6, ByHand: 6, Accumulates: 2, Bypasses: 6}.items():
         gossip = LIGHTNING.run(job, model := Net(), module=module).gossip
-        assert gossip.steps == 6
-        assert gossip.bytes_sent == 6 * 4 * sum(each.numel() for each in model.parameters())
-        on_all_ranks(model)
+        assert gossip.steps == steps, module
+        assert gossip.bytes_sent == steps * 4 * sum(each.numel() for each in model.parameters()), module
 
 
-def lightning_resumes_exactly_after_unfreezing(out):
-    def run(folder, resume=None):
-        first = (model := Net()).layers[0].requires_grad_(False)
-        thaws = callbacks.LambdaCallback(
-            on_train_batch_start=lambda trainer, *_: first.requires_grad_(trainer.global_step >= 2)
-        )
-        LIGHTNING.run(Job(folder, epochs=2, saves=True, resume=resume, more={"callbacks": [thaws]}), model)
-        return weights(model)
+def lightning_weight_averaging_gives_the_average_of_the_means(out):
+    ema = callbacks.WeightAveraging(use_buffers=False, avg_fn=lambda old, new, _: (old + new) / 2)
+    saves = callbacks.ModelCheckpoint(out, "{step}", every_n_train_steps=2, save_top_k=-1)
+    job = Job(out, {"budget": 0.5}, epochs=3, callbacks=[ema, saves], more={"limit_val_batches": 1})
+    LIGHTNING.run(job, model := Net())
+    averages = ema_of_means(plain(job, Net(), model.batches)[1])
+    close(parameters(on_all_ranks(model)), averages[9])
+    close(parameters(model.evaluated[3]), averages[3])
+    close(parameters(LIGHTNING.saved_weights(out / "step=2.ckpt")), averages[2])
 
-    straight = run(out)
-    same(run(out / "again", out / "step=3.ckpt"), straight)
+    job = Job(out, job.gossip, epochs=3, callbacks=[callbacks.StochasticWeightAveraging(0.02, 3)])
+    model, reference = Net(), Net()
+    model.layers[1] = reference.layers[1] = nn.Identity()  # or it adds an epoch for the batch statistics
+    LIGHTNING.run(job, model)  # it keeps the weights that the last epoch starts with
+    close(on_all_ranks(model), plain(job, reference, model.batches)[1][6][0])
 
 
 def lightning_ends_all_ranks_in_one_step_after_a_sigterm_to_one(out):
@@ -470,16 +435,53 @@ def lightning_ends_all_ranks_in_one_step_after_a_sigterm_to_one(out):
 # The rest
 
 
-def accelerate_warns_of_a_padded_stream_and_its_way_out_works(out):
+def accelerate_gathers_each_row_of_a_stream_once(out):
+    class Shared(Stream):
+        def __iter__(self):
+            worker = torch.utils.data.get_worker_info()
+            return iter(self.rows.split(18)[worker.id] if worker else self.rows)
+
     forget_accelerators()
     accelerator, net = Accelerator(), Net()
-    loader = partial(torch.utils.data.DataLoader, Stream(torch.arange(21)), 4)
-    dealt = accelerator.prepare(loader())
-    *_, padded, _ = prepare(accelerator, net, torch.optim.SGD(net.parameters()), loader())
-    with pytest.warns(UserWarning, match="cannot drop the rows"):
-        assert sum(len(accelerator.gather_for_metrics(batch)) for batch in padded) == 24
-    with warnings.catch_warnings(action="error"):
-        same(torch.cat([accelerator.gather_for_metrics(batch) for batch in dealt]), torch.arange(21))
+    prepare(accelerator, net, torch.optim.SGD(net.parameters()))
+    for rows, workers in [(1, 0), (9, 0), (16, 0), (21, 2)]:
+        loader = DataLoader(
+            Shared(torch.arange(rows)), 4, num_workers=workers, persistent_workers=workers > 0
+        )
+        loader = accelerator.prepare(loader)
+        for _ in range(2):
+            seen = torch.cat([accelerator.gather_for_metrics(batch) for batch in loader])
+            assert sorted(seen.tolist()) == list(range(rows))
+
+
+def accelerate_gossips_once_a_round_of_any_optimizers(out):
+    """First a GAN, whose generator's graph outlives the critic's step. Then optimizers that are made anew."""
+
+    def networks():
+        torch.manual_seed(0)
+        both = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)) for _ in range(2))
+        return *both, *(torch.optim.Adam(each.parameters(), 0.1) for each in both)
+
+    def train(generator, critic, generating, judging, prepared, gossip_step):
+        torch.manual_seed(world.rank)
+        for step in range(6):
+            if step in (2, 4):
+                generating = torch.optim.SGD(generator.parameters(), 0.1)
+                generating = prepared(generating) if step == 2 else generating
+            fake = generator(torch.randn(3, 4))
+            for optimizer, sign, given in ((judging, 1, fake.detach()), (generating, -1, fake)):
+                optimizer.zero_grad()
+                (sign * critic(given).square().mean()).backward()
+                optimizer.step()
+            gossip_step()
+        return weights(nn.ModuleList([generator, critic]))
+
+    forget_accelerators()
+    *objects, gossip = prepare(accelerator := Accelerator(), *networks(), budget=0.5)
+    trained = train(*objects, accelerator.prepare, lambda: None)
+    reference = decentsgd.Gossip(nn.ModuleList((objects := networks())[:2]), budget=0.5)
+    same(trained, train(*objects, lambda optimizer: optimizer, reference.step))
+    assert (gossip.steps, gossip.bytes_sent) == (6, reference.bytes_sent)
 
 
 def refuses_by_name(out):
@@ -510,12 +512,11 @@ def refuses_by_name(out):
         "survive cannot": lambda: GossipStrategy(survive=True),
         "'optimizer' is not an option": lambda: GossipStrategy(optimizer=sgd),
         "sync_batchnorm cannot": lambda: fit(sync_batchnorm=True),
-        "StochasticWeightAveraging cannot": lambda: fit(callbacks=[callbacks.StochasticWeightAveraging(0.1)]),
         "ask for 3 ranks": lambda: fit(devices=3),
-        "one model and one optimizer, not 1 and 0": lambda: prepared(net),
-        "a second optimizer": lambda: prepared(own := Net(), torch.optim.SGD(own.parameters())).prepare(
-            net, sgd
-        ),
+        "was given no model": lambda: prepared(sgd),
+        "an optimizer of another model": lambda: prepared(
+            own := Net(), torch.optim.SGD(own.parameters())
+        ).prepare(net, sgd),
         "SyncBatchNorm": lambda: prepared(synced, torch.optim.SGD(synced.parameters())),
         "schedule-free": lambda: prepared(net, free),
         "dispatch_batches": lambda: prepared(
@@ -560,29 +561,17 @@ def meets_on_loopback(out):
     assert world.comm is not None and decentsgd.init().comm is not None  # gossip still travels over MPI
 
 
-def store_fixtures(framework, out):
-    """This wrote tests/fixtures/frameworks-v1. Never run it for a format that is there already."""
-    job = replace(stored_job(out, framework), resume=None)
-    framework.run(job, model := Net(width=4))
-    if world.rank == 0:
-        shutil.copytree(
-            out,
-            kept := FIXTURES / out.name.split("-")[0],
-            ignore=shutil.ignore_patterns("*[-=]6*", "*args.bin"),
-        )
-        torch.save(weights(model), kept / "end.pt")
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    gc.freeze()  # accelerate collects garbage at each run, which would go through all that was imported
     transformers.logging.disable_progress_bar()
-    logging.disable(logging.WARNING)
-    world = decentsgd.init()
+    logging.disable(logging.INFO)
+    checks = vars(framework_checkpoints) | globals()
     root, *names = sys.argv[1:]
     for name in names:
         *framework, check = name.split("-")
         (folder := Path(root, name)).mkdir(parents=True, exist_ok=True)
-        globals()[check](*(FRAMEWORKS[each] for each in framework), folder)
+        checks[check](*(FRAMEWORKS[each] for each in framework), folder)
         world.group.barrier()
         if world.rank == 0:
             print(f"\npassed {name}", flush=True)

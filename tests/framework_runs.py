@@ -3,6 +3,7 @@
 import copy
 import os
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import lightning
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from accelerate.utils import ProjectConfiguration
+from lightning.pytorch.callbacks import Checkpoint, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from safetensors.torch import load_file
@@ -25,6 +27,12 @@ from decentsgd.integrations.transformers import GossipTrainer
 
 BATCH, ACCUMULATE, COUNT = 4, 2, 48
 FEW_BYTES = {"traffic": 0.05, "overlap": True}
+NEWEST = "newest"  # as a job's checkpoint to resume from
+
+world = decentsgd.init()
+
+close = partial(torch.testing.assert_close, rtol=1e-5, atol=1e-6)
+same = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 _x = torch.randn(COUNT, 4, generator=torch.Generator().manual_seed(0))
 SAMPLES = [{"x": x, "labels": (x[0] * x[1] > 0).long(), "number": number} for number, x in enumerate(_x)]
@@ -55,6 +63,18 @@ def weights(model):
     return copy.deepcopy(dict(model.state_dict()))
 
 
+def on_all_ranks(model):
+    first, *others = world.group.allgather(weights(model))
+    for other in others:
+        same(other, first)
+    return first
+
+
+def names_in(folder, pattern="*"):
+    world.group.barrier()
+    return sorted(path.name for path in folder.glob(pattern))
+
+
 @dataclass
 class Job:
     """With two ranks, an epoch is three steps. Given `saves`, it evaluates and saves after each."""
@@ -65,9 +85,11 @@ class Job:
     clip: float = 0.5
     precision: str = "no"  # or "bf16", or "scaled" for a gradient scaler
     saves: bool = False
+    keeps_one: bool = False
     resume: Any = None
     log_every: int = 1000
     stops: Any = lambda step: False
+    callbacks: list = field(default_factory=list)
     more: dict = field(default_factory=dict)  # the framework's own arguments
 
     def optimizers(self, model, speed=1):
@@ -86,7 +108,7 @@ class Result:
 
 
 def plain(job, model, batches, autocast=None):
-    """The reference, on given batches. Returns Gossip, and the mean and the exact figures after each step."""
+    """The reference, on given batches. Returns Gossip, and the mean and the logs after each step."""
     (optimizer, scheduler), scaler = job.optimizers(model), job.scaler()
     gossip, after = decentsgd.Gossip(model, optimizer=optimizer, **job.gossip), {}
     for start in range(0, len(batches), ACCUMULATE):
@@ -103,7 +125,9 @@ def plain(job, model, batches, autocast=None):
         gossip.step(total if gossip.algorithm.uses_loss else None)
         scheduler.step()
         optimizer.zero_grad()
-        figures = {"bytes_sent": gossip.bytes_sent, "disagreement": gossip.disagreement()}
+        figures = {}
+        if gossip.steps % job.log_every == 0:
+            figures = {"disagreement": gossip.disagreement(exact=False), "bytes_sent": gossip.bytes_sent}
         with gossip.averaged():
             after[gossip.steps] = weights(model), figures
     gossip.average()
@@ -124,6 +148,7 @@ class OnTransformers:
 
         when = "epoch" if job.saves else "no"
         more = {"save_strategy": when, "eval_strategy": when, "logging_steps": job.log_every}
+        more |= {"save_total_limit": 1} if job.keeps_one else {}
         more |= {"bf16": True, "use_cpu": True} if job.precision == "bf16" else {}
         arguments = training_arguments(
             job.out,
@@ -132,19 +157,19 @@ class OnTransformers:
             max_grad_norm=job.clip,
             **more | job.more,
         )
-        trainer = GossipTrainer(
+        self.trainer = trainer = GossipTrainer(
             model,
             arguments,
             train_dataset=data,
-            eval_dataset=SAMPLES,
+            eval_dataset=SAMPLES[:16],
             optimizers=job.optimizers(model),
-            callbacks=[Stops()],
+            callbacks=[Stops(), *job.callbacks],
             gossip=job.gossip,
         )
         trainer.remove_callback(PrinterCallback)
         if job.precision == "scaled":  # on a CPU, fp16=True makes none
             trainer.accelerator.scaler = job.scaler()
-        trainer.train(job.resume)
+        trainer.train(job.resume == NEWEST or job.resume)
         return Result(
             trainer.gossip, {row["step"]: row for row in trainer.state.log_history if "loss" in row}, trainer
         )
@@ -186,15 +211,35 @@ class Rows(Logger):
             self.rows[step + 1] = metrics
 
 
+class OnOwnDisk(ModelCheckpoint):
+    """Lightning gives all ranks rank 0's path. On one machine, other disks must have other paths."""
+
+    def setup(self, *args, **kwargs):
+        own = self.dirpath
+        super().setup(*args, **kwargs)
+        self.dirpath = own
+
+    def load_state_dict(self, state):
+        def here(value):
+            return value.replace(state["dirpath"], self.dirpath) if isinstance(value, str) else value
+
+        super().load_state_dict({name: here(value) for name, value in state.items()})
+
+
 class OnLightning:
     def run(self, job, model, data=SAMPLES, module=Module):
         def after_batch(trainer, *_):
             trainer.should_stop |= job.stops(trainer.global_step)
 
         more, logger = dict(job.more), Rows()
-        callbacks = [LambdaCallback(on_train_batch_end=after_batch), *more.pop("callbacks", ())]
+        callbacks = [LambdaCallback(on_train_batch_end=after_batch), *job.callbacks]
         if job.saves:
-            callbacks.append(ModelCheckpoint(job.out, "{step}", save_top_k=-1, save_on_train_epoch_end=False))
+            kept = (
+                {"save_last": "link"}
+                if job.keeps_one
+                else {"save_top_k": -1, "enable_version_counter": False}
+            )
+            callbacks.append(OnOwnDisk(job.out, "{step}", save_on_train_epoch_end=False, **kept))
         if job.precision == "scaled":
             more["plugins"] = MixedPrecision("16-mixed", "cpu", job.scaler())
         usual = {
@@ -203,7 +248,7 @@ class OnLightning:
             "gradient_clip_val": job.clip or None,
             "precision": "bf16-mixed" if job.precision == "bf16" else None,
             "limit_val_batches": 2 if job.saves else 0,
-            "enable_checkpointing": any(isinstance(each, ModelCheckpoint) for each in callbacks),
+            "enable_checkpointing": any(isinstance(each, Checkpoint) for each in callbacks),
         }
         trainer = lightning.Trainer(
             strategy=GossipStrategy(**job.gossip),
@@ -217,7 +262,7 @@ class OnLightning:
             **usual | more,
         )
         loaders = DataLoader(data, BATCH, shuffle=True), DataLoader(SAMPLES, BATCH)
-        trainer.fit(module(model, job), *loaders, ckpt_path=job.resume)
+        trainer.fit(module(model, job), *loaders, ckpt_path="last" if job.resume == NEWEST else job.resume)
         return Result(trainer.strategy.gossip, logger.rows, trainer)
 
     def checkpoint(self, out, step):
@@ -241,6 +286,9 @@ class OnAccelerate:
         accelerator = Accelerator(
             gradient_accumulation_steps=ACCUMULATE,
             mixed_precision="bf16" if job.precision == "bf16" else "no",
+            project_config=ProjectConfiguration(
+                job.out, automatic_checkpoint_naming=job.keeps_one, total_limit=1
+            ),
             **job.more,
         )
         if job.precision == "scaled":
@@ -250,9 +298,9 @@ class OnAccelerate:
             accelerator, model, *job.optimizers(model, accelerator.num_processes), loader, **job.gossip
         )
         if job.resume:
-            accelerator.load_state(job.resume)
-        logs = {}
-        for _ in range(gossip.steps // 3, job.epochs):
+            accelerator.load_state(None if job.resume == NEWEST else job.resume)
+        logs, done = {}, scheduler.scheduler.last_epoch // 6  # it counts the steps of both ranks
+        for epoch in range(done, job.epochs):
             for batch in loader:
                 with accelerator.accumulate(model):
                     accelerator.backward(model.train()(**batch)["loss"])
@@ -266,6 +314,7 @@ class OnAccelerate:
             if job.saves:
                 with gossip.averaged(), torch.no_grad():
                     model.eval()(**batch)
+                accelerator.project_configuration.iteration = epoch
                 accelerator.save_state(self.checkpoint(job.out, gossip.steps))
         gossip.average()
         return Result(gossip, logs)
@@ -273,4 +322,5 @@ class OnAccelerate:
     checkpoint, saved_weights = OnTransformers.checkpoint, OnTransformers.saved_weights
 
 
-FRAMEWORKS = {"transformers": OnTransformers(), "lightning": OnLightning(), "accelerate": OnAccelerate()}
+HF, LIGHTNING, ACCELERATE = OnTransformers(), OnLightning(), OnAccelerate()
+FRAMEWORKS = {"transformers": HF, "lightning": LIGHTNING, "accelerate": ACCELERATE}

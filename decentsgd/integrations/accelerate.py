@@ -1,56 +1,57 @@
 """Gossip in place of DDP in a loop written with accelerate. Import this before you make the Accelerator."""
 
-import warnings
+import re
+import shutil
 from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
 from types import MethodType
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from decentsgd.errors import InputError
-from decentsgd.integrations._shared import accelerators, launching, needing
-from decentsgd.integrations._shared.rank_files import RankFiles
-from decentsgd.integrations._shared.refusing import checked_options, refuse
+from decentsgd.integrations._shared import accelerators, disks, launching, needing, own_state, streams
+from decentsgd.integrations._shared.rank_files import RankFiles, on_every_rank
+from decentsgd.integrations._shared.refusing import checked_options, refuse, require_independent
 from decentsgd.integrations._shared.replica import Replica
 
 with needing("accelerate"):
-    from accelerate import Accelerator
-    from accelerate.data_loader import IterableDatasetShard
+    from accelerate import Accelerator, PartialState
     from accelerate.scheduler import AcceleratedScheduler
 
 __all__ = ["metrics", "prepare"]
+
+_SHARED_FILES = ("optimizer.bin", "model.safetensors", "pytorch_model.bin")  # only a writer's disk has them
+_hooks = ExitStack()  # torch's step hooks are global, so only the latest `prepare` has any
 
 
 def prepare(accelerator: Accelerator, *objects: Any, **options: Any) -> tuple[Any, ...]:
     """`accelerator.prepare(*objects)` without DDP, followed by a `Gossip` with these options.
 
-    The objects hold one model and its optimizer. From here on, each `optimizer.step()` that ends an
-    accumulation also gossips, and `save_state` and `load_state`, which all ranks call, keep each rank's
-    own state. Evaluate inside `gossip.averaged()`, and end with `gossip.average()`.
+    The objects hold all models that are trained. From here on the optimizers' steps also gossip, and
+    `save_state` and `load_state`, which all ranks call, keep each rank's own state. Evaluate inside
+    `gossip.averaged()`, and end with `gossip.average()`.
     """
     options = checked_options(options)
-    models = [each for each in objects if isinstance(each, nn.Module)]
-    places = [index for index, each in enumerate(objects) if isinstance(each, Optimizer)]
-    if len(models) != 1 or len(places) != 1:
-        raise InputError(
-            f"prepare takes one model and one optimizer, not {len(models)} and {len(places)}; join several "
-            "models in an nn.ModuleDict, and give frozen ones to accelerator.prepare afterwards"
-        )
+    if not (models := [each for each in objects if isinstance(each, nn.Module)]):
+        raise InputError("prepare was given no model; give it all models that you train")
     if accelerator._models or accelerator._optimizers:
         raise InputError(
             "this accelerator has prepared a model or an optimizer already; call prepare first, and only once"
         )
     accelerators.adapt(accelerator)
+    streams.drop_padding(accelerator)
     prepared = accelerator.prepare(*objects)
-    optimizer = prepared[places[0]]
-    replica = Replica(models[0], [optimizer], options, scaler=accelerator.scaler)
+    model = models[0] if len(models) == 1 else nn.ModuleList(models)
+    replica = Replica(model, lambda: accelerator._optimizers, options, scaler=accelerator.scaler)
     accelerator._gossip_replica = replica
-    accelerator.prepare_optimizer = _refuse_another_optimizer
-    _follow_steps(accelerator, optimizer, replica)
-    _follow_checkpoints(accelerator, replica)
-    _warn_of_padding(accelerator)
-    return *prepared, replica.gossip
+    _follow_steps(accelerator, replica)
+    checkpoints = _Checkpoints(accelerator, replica)
+    accelerator.save_state, accelerator.load_state = checkpoints.save, checkpoints.load
+    return *(prepared if len(objects) > 1 else [prepared]), replica.gossip
 
 
 def metrics(accelerator: Accelerator) -> dict[str, float]:
@@ -60,71 +61,157 @@ def metrics(accelerator: Accelerator) -> dict[str, float]:
     return accelerator._gossip_replica.metrics()
 
 
-def _refuse_another_optimizer(*_: Any, **__: Any) -> NoReturn:
-    way_out = "join the models in an nn.ModuleDict with one optimizer, or make a new Accelerator"
-    raise refuse("a second optimizer", "each rank would train its model alone", way_out)
+class _Rounds:
+    """Gossips once in a round of the optimizers: when all have stepped, or when one steps again.
+
+    So a GAN gossips once for both networks, and never between a forward pass and its backward pass.
+    """
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._held: dict[Any, set[int]] = {}  # the model's parameters in each optimizer that is in use
+        self._stepped: set[Any] = set()
+        #: The optimizer whose step is running. It may step others inside.
+        self.outermost: Any = None
+
+    def add(self, optimizer: Any) -> bool:
+        """Follow it in place of those that held its parameters. Returns whether any are the model's."""
+        held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        if held := held.intersection(map(id, self._replica.model.parameters())):
+            self._held = {other: its for other, its in self._held.items() if its.isdisjoint(held)}
+            self._held[optimizer] = held
+        return bool(held)
+
+    def note(self, optimizer: Any) -> None:
+        if optimizer in self._held or self.add(optimizer):
+            again = optimizer in self._stepped
+            self._stepped.add(optimizer)
+            if (all_stepped := self._stepped >= self._held.keys()) or again:
+                self._stepped = set() if all_stepped else {optimizer}
+                self._replica.step()
+
+    def before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self.outermost is None:
+            self.outermost = optimizer
+
+    def after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self.outermost is optimizer:
+            self.outermost = None
+            self.note(optimizer)
 
 
-def _follow_steps(accelerator: Accelerator, optimizer: Any, replica: Replica) -> None:
-    plain_backward, plain_step, plain_scheduler = (
-        accelerator.backward,
-        optimizer.step,
-        accelerator.prepare_scheduler,
-    )
+def _follow_steps(accelerator: Accelerator, replica: Replica) -> None:
+    rounds, gossip = _Rounds(replica), replica.gossip
+    plain_backward, plain_close = accelerator.backward, gossip.close
+    plain_optimizer, plain_scheduler = accelerator.prepare_optimizer, accelerator.prepare_scheduler
 
     def backward(loss: Tensor, **more: Any) -> None:
         replica.add_loss(loss / accelerator.gradient_accumulation_steps)
         plain_backward(loss, **more)
 
-    def step(_: Any, closure: Callable[[], Any] | None = None) -> Any:
-        result = plain_step(closure)
+    def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
+        rounds.outermost = optimizer  # a gradient scaler may skip the step inside, and gossip must not
+        try:
+            result = type(optimizer).step(optimizer, closure)
+        finally:
+            rounds.outermost = None
         if accelerator.sync_gradients:
-            replica.step()
+            rounds.note(optimizer)
         return result
+
+    def followed(optimizer: Any) -> Any:
+        require_independent(replica.model, [optimizer.optimizer])
+        if not rounds.add(optimizer):
+            way_out = "give all models that you train to decentsgd's prepare"
+            raise refuse("an optimizer of another model", "each rank would train that model alone", way_out)
+        optimizer.step = MethodType(step, optimizer)
+        return optimizer
 
     def in_step(scheduler: AcceleratedScheduler) -> AcceleratedScheduler:
         scheduler.optimizers = []  # or a rank whose scaler skips a step would fall behind in its rates
         return scheduler
 
-    accelerator.backward, optimizer.step = backward, MethodType(step, optimizer)
+    def close() -> None:
+        hooks.close()
+        plain_close()
+
+    # These see an optimizer that was not prepared, or that is stepped from inside another's own methods.
+    _hooks.close()
+    hooks = _hooks.enter_context(ExitStack())
+    hooks.enter_context(register_optimizer_step_pre_hook(rounds.before_step))
+    hooks.enter_context(register_optimizer_step_post_hook(rounds.after_step))
+    accelerator.backward, gossip.close = backward, close  # type: ignore[method-assign]
+    accelerator.prepare_optimizer = lambda *args, **kwargs: followed(plain_optimizer(*args, **kwargs))
     accelerator.prepare_scheduler = lambda scheduler: in_step(plain_scheduler(scheduler))
+    for optimizer in accelerator._optimizers:
+        followed(optimizer)
     for scheduler in accelerator._schedulers:
         in_step(scheduler)
 
 
-def _follow_checkpoints(accelerator: Accelerator, replica: Replica) -> None:
-    plain_save, plain_load = accelerator.save_state, accelerator.load_state
-    folders: list[str] = []
+class _Checkpoints:
+    """`save_state` and `load_state` with each rank's own state.
 
-    def save_state(*args: Any, **kwargs: Any) -> Any:
-        with replica.mean():
-            result = plain_save(*args, **kwargs)
-        replica.await_saved()
-        return result
+    accelerate overwrites a checkpoint in place, and deletes older ones before it saves and only on rank 0's
+    disk. So it is given a staging folder, and its automatic names are handled here.
+    """
 
-    def load_state(*args: Any, **kwargs: Any) -> None:  # its hook knows the folder, but comes too early
-        plain_load(*args, **kwargs)
-        replica.resume(RankFiles(folders.pop()))
+    def __init__(self, accelerator: Accelerator, replica: Replica) -> None:
+        self._plain_save, self._plain_load = accelerator.save_state, accelerator.load_state
+        self._project, self._replica = accelerator.project_configuration, replica
 
-    accelerator.register_save_state_pre_hook(lambda _, __, folder: replica.save(RankFiles(folder)))
-    accelerator.register_load_state_pre_hook(lambda _, folder: folders.append(folder))
-    accelerator.save_state, accelerator.load_state = save_state, load_state
+    def save(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Path:
+        replica, channel, project = self._replica, self._replica.channel, self._project
+        automatic, iteration = project.automatic_checkpoint_naming, project.iteration
+        if output_dir is None and not automatic:
+            raise InputError("save_state needs a folder; give one, or set automatic_checkpoint_naming")
+        staging = disks.Staging(Path(project.project_dir if automatic else output_dir), "checkpoint")
+        name = f"checkpoints/checkpoint_{iteration}" if automatic else ""
+        staged, folder = staging.folder / name, staging.root / name
+        if automatic and any(channel.gather(folder.exists(), disks.SAVING, channel.patience).values()):
+            raise InputError(f"{folder} exists already; set project_configuration.iteration past it")
+        try:
+            project.automatic_checkpoint_naming = False
+            with replica.mean(), staging.saving(channel) as writes:
+                own_state.save(replica, RankFiles(staged), disks.new_mark(channel))
+                with accelerators.writing(project, PartialState(), writes):
+                    disks.write_together(
+                        channel, folder, lambda: self._plain_save(str(staged), *args, **kwargs)
+                    )
+                written = RankFiles(staged).names()
+        finally:
+            project.automatic_checkpoint_naming, project.iteration = automatic, iteration
+        project.iteration += 1
+        if writes:
+            RankFiles(folder).remove(but=written)
+        if writes and automatic and project.total_limit is not None:
+            others = [number for number in self._numbers() if number != iteration]
+            for number in others[::-1][max(project.total_limit - 1, 0) :]:
+                shutil.rmtree(folder.with_name(f"checkpoint_{number}"))
+        channel.barrier(disks.SAVING, channel.patience)
+        return folder
 
+    def load(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+        replica, channel, project = self._replica, self._replica.channel, self._project
+        if input_dir is None and not project.automatic_checkpoint_naming:
+            raise InputError("load_state needs a folder; give one, or set automatic_checkpoint_naming")
+        folder = Path(project.project_dir if input_dir is None else input_dir).expanduser()
+        for root in filter(None, [folder, project.project_dir]):
+            disks.Staging(Path(root), "checkpoint").finish()
+        channel.barrier(disks.RESUMING, channel.patience)
+        if input_dir is None:
+            newest = max(channel.gather(max(self._numbers(), default=0), disks.RESUMING).values())
+            folder /= f"checkpoints/checkpoint_{newest}"
+        replica.gossip.finish()  # or what is in flight would land on the loaded weights
+        is_whole = any((folder / name).exists() for name in _SHARED_FILES)
+        with on_every_rank(channel, folder, is_whole) as here:
+            self._plain_load(str(here), *args, **kwargs)
+            own_state.resume(replica, RankFiles(here), own_state.saved_with(replica.model))
 
-def _warn_of_padding(accelerator: Accelerator) -> None:
-    plain_gather = accelerator.gather_for_metrics
-
-    def gather_for_metrics(*args: Any, **kwargs: Any) -> Any:
-        rows = getattr(accelerator.gradient_state.active_dataloader, "dataset", None)
-        if isinstance(rows, IterableDatasetShard) and accelerator.gradient_state.remainder < 0:
-            warnings.warn(
-                "gather_for_metrics cannot drop the rows that pad this iterable data set's last batch; to "
-                "evaluate on it, give its loader to accelerator.prepare before you call decentsgd's prepare",
-                stacklevel=2,
-            )
-        return plain_gather(*args, **kwargs)
-
-    accelerator.gather_for_metrics = gather_for_metrics
+    def _numbers(self) -> list[int]:
+        """Those of the automatically named checkpoints on this disk, in order."""
+        names = (each.name for each in Path(self._project.project_dir, "checkpoints").glob("*"))
+        return sorted(int(found[1]) for name in names if (found := re.fullmatch(r"checkpoint_(\d+)", name)))
 
 
 launching.pose_as_torchrun()

@@ -1,44 +1,47 @@
 """A Lightning strategy with gossip in place of DDP."""
 
 import os
-import uuid
+import signal
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
 from decentsgd.engine import averaging
-from decentsgd.engine.kinds import class_names
 from decentsgd.errors import InputError
 from decentsgd.gossip import Gossip
 from decentsgd.integrations._shared import launching, needing
 from decentsgd.integrations._shared.generators import Generators
-from decentsgd.integrations._shared.rank_files import RankFiles
 from decentsgd.integrations._shared.refusing import EVERY_STEP, checked_options, refuse
-from decentsgd.integrations._shared.replica import SAVING, Replica
+from decentsgd.integrations._shared.replica import Replica
 
 with needing("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
     from lightning.pytorch.callbacks import ModelCheckpoint, Timer
-    from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
-    from lightning.pytorch.strategies import DDPStrategy, Strategy
+    from lightning.pytorch.plugins.environments import (
+        LightningEnvironment,
+        SLURMEnvironment,
+        TorchElasticEnvironment,
+    )
+    from lightning.pytorch.strategies import Strategy
+    from lightning.pytorch.utilities.exceptions import SIGTERMException
     from lightning.pytorch.utilities.model_helpers import is_overridden
+
+    from decentsgd.integrations._lightning_checkpoints import CheckpointingStrategy
 
 __all__ = ["GossipStrategy"]
 
-_MARK = "decentsgd"  # the key in a checkpoint that ties it to the ranks' files
-_STOP, _TERMINATE = 1, 2
-_SECOND_MODEL = ("WeightAveraging", "StochasticWeightAveraging")
+_STOP, _TERMINATE, _REQUEUE = 1, 2, 4
 
 
-class GossipStrategy(DDPStrategy):
+class GossipStrategy(CheckpointingStrategy):
     """`Trainer(strategy=GossipStrategy(**options))`, with `Gossip`'s arguments.
 
     Validation and a checkpoint's weights use the ranks' mean, and `fit` leaves it on every rank. Beside each
@@ -51,10 +54,9 @@ class GossipStrategy(DDPStrategy):
         self._options = checked_options(options)
         launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
         super().__init__(cluster_environment=_Launched() if launched else LightningEnvironment())
-        self._replica: Replica | None = None
-        self._loaded_path: Any = None
-        self._has_stepped = self._stopping = self._signalled = False
-        self._removed: list[Path] = []
+        self._stopping = False
+        self._signalled = 0  # the requests that signals have made
+        self._updates = _Updates()
 
     @property
     def gossip(self) -> Gossip | None:
@@ -108,19 +110,14 @@ class GossipStrategy(DDPStrategy):
     def _setup_fit(self, trainer: Trainer) -> None:
         if self._replica is not None:
             self._replica.close()
-        self._replica, self._stopping, self._signalled = None, False, False
+        self._replica, self._stopping, self._signalled = None, False, 0
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if self._layer_sync:
             raise refuse("sync_batchnorm", EVERY_STEP)
-        for name in _SECOND_MODEL:
-            if any(name in class_names(each) for each in callbacks):
-                raise refuse(name, "it would put one rank's own average in the place of the mean")
         Strategy.setup(self, trainer)
         self._generators = Generators(self.root_device)
         parts = {"precision": self.precision_plugin, "random": self._generators}
-        self._replica = Replica(self._module, self.optimizers, self._options, **parts)
-        if len(set(self._replica.channel.gather(trainer.ckpt_path is None, "to resume").values())) > 1:
-            raise InputError("only some ranks found a checkpoint; give ckpt_path a file that all hosts have")
+        self._replica = Replica(self._module, lambda: self.optimizers, self._options, **parts)
 
         users = [each for each in callbacks if not isinstance(each, _Hook)]
         callbacks[:] = [_First(self), *users, _Last(self)]
@@ -129,48 +126,33 @@ class GossipStrategy(DDPStrategy):
             warnings.warn(f"with max_time or train_time_interval, {EVERY_STEP}; {advice}", stacklevel=1)
         # Lightning spreads the news of a SIGTERM by a broadcast before every batch. Here it is a request.
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
-        trainer._signal_connector._sigterm_notifier_fn = self._note_signal  # type: ignore[method-assign]
-        # The module's own hooks may ask to stop too, and no callback runs after those.
-        self._settle_after(trainer.fit_loop, "on_run_start", meeting=True)
-        self._settle_after(trainer.fit_loop, "on_advance_start", meeting=True)
-        self._settle_after(trainer._logger_connector, "on_epoch_end", meeting=True)
+        trainer._signal_connector._sigterm_notifier_fn = self._note_signal  # type: ignore[assignment]
+        # The module's own hooks may step, ask to stop or swap weights too, and no callback runs after those.
+        meet = partial(self._after_hooks, meeting=True)
+        _follow(trainer.fit_loop.epoch_loop.automatic_optimization, "_optimizer_step", self._step)
+        _follow(trainer.fit_loop, "on_run_start", meet)
+        _follow(trainer.fit_loop, "on_advance_start", meet)
+        _follow(trainer._logger_connector, "on_epoch_end", meet)
+        _follow(trainer.fit_loop.epoch_loop.val_loop, "on_run_start", self._replica.renew_mean)
         if is_overridden("on_train_batch_end", self._module):
-            self._settle_after(trainer._logger_connector, "on_batch_end", meeting=False)
-
-    def _settle_after(self, owner: object, method: str, meeting: bool) -> None:
-        def settled() -> None:
-            getattr(type(owner), method)(owner)
-            if self._module.trainer.training:
-                self._settle_requests(meeting)
-
-        setattr(owner, method, settled)
+            _follow(trainer._logger_connector, "on_batch_end", partial(self._after_hooks, meeting=False))
 
     # Training
+
+    def on_train_start(self) -> None:
+        if not self._module.automatic_optimization:
+            self._updates.watch(self._module)
+        signals = self._module.trainer._signal_connector
+        if SLURMEnvironment.detect() and not signals._has_already_handler(signal.SIGUSR1):
+            signals._register_signal(signal.SIGUSR1, self._note_signal)
 
     def pre_backward(self, closure_loss: Tensor) -> None:
         if self._replica is not None:
             self._replica.add_loss(closure_loss)
 
-    def optimizer_step(
-        self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        result = super().optimizer_step(optimizer, closure, *args, **kwargs)
-        if self._module.automatic_optimization:
-            self._running.step()
-        else:  # after the batch, when all optimizers have had their turn and no parameter is toggled off
-            self._note_step()
-        return result
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        self._has_stepped = False
-        with ExitStack() as hooks:
-            if not self._module.automatic_optimization:  # it may step them without Lightning's wrapper
-                for optimizer in self.optimizers:
-                    hooks.enter_context(optimizer.register_step_post_hook(self._note_step))
-            result = super().training_step(*args, **kwargs)
-        if self._has_stepped:
-            self._running.step()
-        return result
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._updates.note()  # also if a gradient scaler skips it on this rank
+        return super().optimizer_step(*args, **kwargs)
 
     def on_validation_start(self) -> None:
         if self._replica is not None:
@@ -186,83 +168,92 @@ class GossipStrategy(DDPStrategy):
             self._replica.abandon()
 
     def teardown(self) -> None:
-        if self._replica is not None:
-            self._replica.finish()  # for a fit that had nothing left to do, and so never came to its end
+        self._updates.close()
+        if self._replica is not None and self._module.trainer.state.fn == "fit":
+            self._replica.finish()  # a fit may have had nothing to do, or its last hooks swapped weights in
         super().teardown()
 
-    # Checkpoints
+    def _after_batch(self) -> None:
+        if not self._module.automatic_optimization and self._updates.ended_with_batch():
+            self._step()
 
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        state_dict = super().lightning_module_state_dict
-        return state_dict() if self._replica is None else self._replica.mean_weights(state_dict)
+    def _after_hooks(self, meeting: bool) -> None:
+        if self._module.trainer.training:
+            if self._updates.made_since():
+                self._step()
+            self._settle_requests(meeting)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        """Of the ranks that share a disk, the first writes Lightning's file, so that each host can resume."""
-        replica = self._replica
-        if replica is None or replica.model is not self._module or "optimizer_states" not in checkpoint:
-            super().save_checkpoint(checkpoint, filepath, storage_options)
-            return
-        if "://" in str(filepath):
-            raise InputError(
-                f"the ranks' own states cannot be saved to a URL such as {filepath}; give a folder"
-            )
-        # A name may hold a metric, in which the ranks may differ.
-        news = Path(filepath).name, uuid.uuid4().hex, self._removed
-        name, mark, removed = replica.channel.from_first(lambda: news, SAVING, replica.channel.patience)
-        path, self._removed = Path(filepath).with_name(name), []
-        replica.save(files := _files_of(path), mark)
-        if min(files.visible())[0] == self.global_rank:
-            self.checkpoint_io.save_checkpoint(
-                checkpoint | {_MARK: mark}, path, storage_options=storage_options
-            )
-            self._remove_on_this_disk([each for each in removed if each != path])
+    def _step(self) -> None:
+        self._running.step()
+        self._updates.reset()
 
-    def remove_checkpoint(self, filepath: Any) -> None:
-        """Other disks follow rank 0's at the next save, since the ranks need not agree on what is best."""
-        super().remove_checkpoint(filepath)
-        if self.is_global_zero and "://" not in str(filepath):
-            _files_of(filepath).remove()
-            self._removed.append(Path(filepath))
-
-    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        self._loaded_path = checkpoint_path
-        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        super().load_optimizer_state_dict(checkpoint)
-        self._running.resume(_files_of(os.path.realpath(self._loaded_path)), checkpoint.get(_MARK))
-
-    def _remove_on_this_disk(self, paths: list[Path]) -> None:
-        for path in paths:
-            self.checkpoint_io.remove_checkpoint(path)
-            _files_of(path).remove()
-
-    @property
-    def _module(self) -> LightningModule:
-        assert self.lightning_module is not None
-        return self.lightning_module
-
-    @property
-    def _running(self) -> Replica:
-        assert self._replica is not None
-        return self._replica
-
-    def _note_step(self, *_: Any) -> None:
-        self._has_stepped = True
-
-    def _note_signal(self, *_: Any, **__: Any) -> None:
-        self._signalled = True
+    def _note_signal(self, number: int, *_: Any) -> None:
+        self._signalled |= _TERMINATE if number == signal.SIGTERM else _REQUEUE
 
     def _settle_requests(self, meeting: bool) -> None:
         trainer = self._module.trainer
         # Under min_epochs a stop stays pending for long, and the ranks must not meet over it in each step.
-        asked = _STOP * (trainer.should_stop and not self._stopping) | _TERMINATE * self._signalled
+        asked = _STOP * (trainer.should_stop and not self._stopping) | self._signalled
         granted = self._running.requests.settle(asked, meeting)
         trainer.should_stop = self._stopping = (self._stopping and trainer.should_stop) or bool(
             granted & _STOP
         )
         if granted & _TERMINATE:
             trainer._signal_connector.received_sigterm = True
+        if granted & _REQUEUE:
+            self._running.requests.settle(0, meeting=True)  # the other ranks' news of the same signal
+            self._signalled &= ~_REQUEUE
+            trainer._signal_connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)  # type: ignore[arg-type]
+
+
+class _Updates:
+    """Under manual optimization, tells a batch that ends an update from one that only adds to a gradient."""
+
+    def __init__(self) -> None:
+        self._hook = ExitStack()
+        self._module: nn.Module | None = None
+        self._stepped = False
+        self._sample = torch.empty(0)
+
+    def watch(self, module: nn.Module) -> None:
+        self._module = module
+        self._hook.enter_context(register_optimizer_step_post_hook(self._note_if_ours))
+        self.reset()
+
+    def note(self) -> None:
+        self._stepped = True
+
+    def made_since(self) -> bool:
+        return self._module is not None and self._stepped
+
+    def ended_with_batch(self) -> bool:
+        """Whether an optimizer stepped, the weights were moved by hand, or the batch left no gradient.
+
+        The last holds where one rank alone has skipped its step, and the others still count on its gossip.
+        """
+        assert self._module is not None
+        return (
+            self._stepped
+            or all(each.grad is None for each in self._module.parameters())
+            or not torch.equal(self._sample, self._take_sample())
+        )
+
+    def reset(self) -> None:
+        if self._module is not None:
+            self._stepped, self._sample = False, self._take_sample()
+
+    def close(self) -> None:
+        self._hook.close()
+        self._module = None
+
+    def _note_if_ours(self, optimizer: Optimizer, *_: Any) -> None:
+        assert self._module is not None
+        held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        self._stepped |= not held.isdisjoint(map(id, self._module.parameters()))
+
+    def _take_sample(self) -> Tensor:
+        assert self._module is not None
+        return torch.cat([each.detach().reshape(-1)[:8] for each in self._module.parameters()])
 
 
 class _Hook(Callback):
@@ -286,6 +277,13 @@ class _First(_Hook):
 
     on_train_epoch_end = on_train_batch_start
 
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._strategy._after_batch()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if not isinstance(exception, SIGTERMException):  # only that one comes on all ranks in the same step
+            self._strategy.on_exception(exception)
+
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._strategy._running.finish()
 
@@ -294,7 +292,7 @@ class _Last(_Hook):
     """After the user's callbacks, which may ask to stop."""
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        self._strategy._settle_requests(meeting=False)
+        self._strategy._after_hooks(meeting=False)
         accumulates = pl_module.automatic_optimization and trainer.fit_loop._should_accumulate()
         if trainer._logger_connector.should_update_logs and not accumulates:
             figures = self._strategy._running.metrics()
@@ -308,8 +306,12 @@ class _Launched(TorchElasticEnvironment):
         pass
 
 
-def _files_of(checkpoint: str | os.PathLike[str]) -> RankFiles:
-    return RankFiles(Path(checkpoint).parent, f"{Path(checkpoint).name}.")
+def _follow(owner: object, method: str, then: Callable[[], None]) -> None:
+    def followed(*args: Any, **kwargs: Any) -> None:
+        getattr(type(owner), method)(owner, *args, **kwargs)
+        then()
+
+    setattr(owner, method, followed)
 
 
 def _asks_the_time(callback: Callback) -> bool:

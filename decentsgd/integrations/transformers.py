@@ -1,22 +1,23 @@
 """Hugging Face's Trainer with gossip in place of DDP. Import this before you make TrainingArguments."""
 
 import inspect
-import os
+import json
 import re
+import shutil
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from decentsgd.comm.agreement import Agreement
 from decentsgd.comm.attaching import attach
+from decentsgd.comm.channel import Channel
 from decentsgd.engine import averaging
 from decentsgd.errors import InputError
 from decentsgd.gossip import Gossip
-from decentsgd.integrations._shared import accelerators, launching, needing
-from decentsgd.integrations._shared.rank_files import RankFiles
+from decentsgd.integrations._shared import accelerators, disks, launching, needing, own_state
+from decentsgd.integrations._shared.rank_files import RankFiles, on_every_rank
 from decentsgd.integrations._shared.refusing import EVERY_STEP, WHOLE_MODEL, checked_options, refuse
 from decentsgd.integrations._shared.replica import Replica
 
@@ -39,7 +40,6 @@ _REFUSED = {
 _DDP_ONLY = ("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_static_graph")
 _REQUESTS = ("should_training_stop", "should_epoch_stop", "should_log", "should_evaluate", "should_save")
 _LAST_FILE = "trainer_state.json"  # of a checkpoint
-_OWN_DISKS = "hosts that share no disk need save_on_each_node=True"
 
 
 class GossipTrainer(Trainer):
@@ -53,6 +53,8 @@ class GossipTrainer(Trainer):
         self._gossip_options = checked_options({} if gossip is None else gossip)
         self._replica: Replica | None = None
         self._resumed_folder: str | None = None
+        self._until_the_end = ExitStack()  # of train()
+        self._writes = self._has_best = False
         self._gossip_metrics: dict[str, float] = {}
         self._requested = 0  # as bits, in the order of _REQUESTS
         super().__init__(*args, **kwargs)
@@ -85,15 +87,18 @@ class GossipTrainer(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self._replica is not None:
             self._replica.close()
-        self._replica, self._requested = None, 0
+        self._replica, self._requested, self._has_best = None, 0, False
+        self._writes = self.args.should_save
         self.remove_callback(_Last)
         self.add_callback(_Last(self))
-        self._resumed_folder = self._common_checkpoint(resume_from_checkpoint)
         try:
-            return super().train(self._resumed_folder, *args, **kwargs)
-        finally:
+            with self._until_the_end:
+                self._resumed_folder = self._common_checkpoint(resume_from_checkpoint)
+                return super().train(self._resumed_folder, *args, **kwargs)
+        except BaseException:
             if self._replica is not None:
                 self._replica.abandon()
+            raise
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         # Subclasses such as TRL's gather figures for their logs from every batch. Here they get the rank's.
@@ -113,6 +118,11 @@ class GossipTrainer(Trainer):
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         with self._mean():
             return super().predict(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if self._replica is not None:
+            self._replica.renew_mean()
+        return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with self._mean():
@@ -135,13 +145,29 @@ class GossipTrainer(Trainer):
             self._settle_requests(meeting=True)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        """One rank on each disk writes Trainer's files and deletes older checkpoints, so any disk will do."""
+        replica, channel = self._running, self._running.channel
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-        if not self.args.save_only_model:  # first, since Trainer ends by deleting older checkpoints
-            self._running.save(RankFiles(folder))
-        super()._save_checkpoint(model, trial, *args, **kwargs)
-        self._running.await_saved()
-        if not self.args.save_on_each_node and not (folder / _LAST_FILE).exists():
-            warnings.warn(f"this host does not see rank 0's checkpoints; {_OWN_DISKS}", stacklevel=1)
+        self._writes = disks.is_writer(channel, folder.parent)
+
+        def set_aside() -> None:  # Trainer would overwrite it in place
+            if self._writes:
+                _settle(folder)
+                if folder.exists():
+                    folder.rename(_aside(folder))
+
+        try:
+            with replica.mean(), self._writing():
+                replica.renew_mean()
+                disks.write_together(channel, folder, set_aside)
+                if not self.args.save_only_model:  # first, since Trainer ends by deleting older checkpoints
+                    own_state.save(replica, RankFiles(folder), disks.new_mark(channel))
+                super()._save_checkpoint(model, trial, *args, **kwargs)
+                channel.barrier(disks.SAVING, channel.patience)
+        finally:
+            if self._writes:
+                _settle(folder)
+        channel.barrier(disks.SAVING, channel.patience)
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         assert self.model is not None
@@ -152,7 +178,19 @@ class GossipTrainer(Trainer):
 
     def _load_best_model(self) -> None:
         self._running.finish()  # first, or what is in flight would land on the best model
+        self._has_best = Path(str(self.state.best_model_checkpoint)).is_dir()
         super()._load_best_model()
+        self._until_the_end.enter_context(self._writing())  # Trainer may now delete the other checkpoints
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        assert self.model is not None
+        rule = "should_save_on_this_rank"  # by which transformers 5 writes a model on rank 0 alone
+        with accelerators.writing(self.args, self.args.distributed_state, self._writes), ExitStack() as stack:
+            for module in (each for each in self.model.modules() if hasattr(type(each), rule)):
+                vars(module)[rule] = bool
+                stack.callback(vars(module).pop, rule, None)
+            yield
 
     @contextmanager
     def _dispatching(self) -> Iterator[None]:
@@ -184,19 +222,49 @@ class GossipTrainer(Trainer):
             setattr(self.control, name, bool(granted >> bit & 1))
 
     def _common_checkpoint(self, wanted: Any) -> str | None:
-        """The folder to resume from. For True, it is the newest that is complete on all ranks."""
-        if not wanted:
-            return None
-        where = Path(str(self.args.output_dir) if wanted is True else wanted)
-        folders = [each for each in where.glob("*") if re.fullmatch(r"checkpoint-\d+", each.name)]
-        with closing(Agreement(attach())) as ranks:
-            if wanted is True:
-                steps = {int(each.name.split("-")[1]) for each in folders if (each / _LAST_FILE).exists()}
-                if common := set.intersection(*ranks.gather(steps, "to find a checkpoint").values()):
-                    return str(where / f"checkpoint-{max(common)}")
-            elif all(ranks.gather((where / _LAST_FILE).exists(), "to find a checkpoint").values()):
-                return os.fspath(wanted)
-        raise InputError(f"there is no complete checkpoint at {where} that all ranks see; {_OWN_DISKS}")
+        """The folder to resume from: the newest complete one that any rank was given or, for True, has."""
+        is_path = wanted and wanted is not True
+        where = Path(wanted).parent if is_path else Path(str(self.args.output_dir))
+        with closing(Channel(attach())) as channel:
+            if not any(channel.gather(bool(wanted), disks.RESUMING, channel.patience).values()):
+                return None
+            asides = list(where.glob(_aside(Path("checkpoint-*")).name))  # of a save that was killed
+            if any(channel.gather(bool(asides), disks.RESUMING).values()):
+                for each in asides if disks.is_writer(channel, where) else ():
+                    _settle(where / each.stem[1:])
+                channel.barrier(disks.RESUMING)
+            folders = [each for each in where.glob("*") if re.fullmatch(r"checkpoint-\d+", each.name)]
+            folders = [Path(wanted)] if is_path else folders if wanted else []
+            mine = [(step, each.name) for each in folders if (step := _saved_step(each)) is not None]
+            if not (
+                found := [each for some in channel.gather(mine, disks.RESUMING).values() for each in some]
+            ):
+                place = wanted if is_path else where
+                raise InputError(f"no rank has a complete checkpoint at {place}; name one that exists")
+            folder = where / max(found)[1]
+            whole = on_every_rank(channel, folder, _saved_step(folder) is not None)
+            return str(self._until_the_end.enter_context(whole))
+
+
+def _saved_step(checkpoint: Path) -> int | None:
+    """None unless the checkpoint is complete."""
+    try:
+        return int(json.loads((checkpoint / _LAST_FILE).read_bytes())["global_step"])
+    except (OSError, ValueError, LookupError):
+        return None
+
+
+def _aside(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f".{checkpoint.name}.previous")
+
+
+def _settle(checkpoint: Path) -> None:
+    """End a save: keep the new files if they are complete, or else put back what they were to replace."""
+    if (aside := _aside(checkpoint)).exists():
+        if _saved_step(checkpoint) is not None:
+            disks.move_files(checkpoint, aside, last=_LAST_FILE)
+        shutil.rmtree(checkpoint, ignore_errors=True)
+        aside.rename(checkpoint)
 
 
 @cache
@@ -221,32 +289,46 @@ class _First(_Hook):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer = self._trainer
-        assert trainer.model is not None and trainer.optimizer is not None
+        assert trainer.model is not None
         trainer._replica = Replica(
-            trainer.model, [trainer.optimizer], trainer._gossip_options, scaler=trainer.accelerator.scaler
+            trainer.model,
+            lambda: [cast(Any, trainer.optimizer)],
+            trainer._gossip_options,
+            scaler=trainer.accelerator.scaler,
         )
         if trainer._resumed_folder is not None:
-            trainer._replica.resume(RankFiles(trainer._resumed_folder))
+            files = RankFiles(Path(trainer._resumed_folder))
+            own_state.resume(trainer._replica, files, own_state.saved_with(trainer.model))
 
-    def on_step_end(self, *_: Any, **given: Any) -> None:
-        trainer, scheduler = self._trainer, given["lr_scheduler"]
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        trainer, scheduler = self._trainer, cast(Any, self._trainer.lr_scheduler)
         trainer._running.step()
         # Under DDP all ranks skip a step or none. Here one may, and it must not fall behind in its rates.
         skipped = trainer.accelerator.optimizer_step_was_skipped
         if skipped and "metrics" not in inspect.signature(scheduler.step).parameters:
             scheduler.step()
 
-    def on_train_end(self, *_: Any, **given: Any) -> None:
-        self._trainer._running.finish()
-        if self._trainer.args.load_best_model_at_end:  # it may be on rank 0's disk alone
-            averaging.broadcast_(given["model"], self._trainer._running.channel)
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        replica = self._trainer._running
+        if replica.training:
+            replica.finish()
+        # A disk that was replaced on the way may lack the best checkpoint.
+        has_best = replica.channel.gather(
+            self._trainer._has_best, "for the best model", replica.channel.patience
+        )
+        if any(has_best.values()):
+            order = sorted(has_best, key=lambda rank: not has_best[rank])
+            averaging.broadcast_(replica.model, replica.channel, relays=[order])
 
 
 class _Last(_Hook):
-    """After the user's callbacks, which may ask to stop."""
+    """After the user's callbacks, which may ask to stop, or swap in weights of their own."""
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         self._trainer._hold_requests()  # or this rank alone would leave its epoch before the step's end
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._trainer._running.finish()
 
 
 launching.pose_as_torchrun()

@@ -1,11 +1,14 @@
 """Leaves an Accelerator its sharded data, devices and mixed precision, and takes its DDP away."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from decentsgd.comm.attaching import attach
 from decentsgd.errors import InputError
 from decentsgd.integrations._shared.refusing import EVERY_STEP, WHOLE_MODEL, refuse
+from decentsgd.integrations._shared.streams import shard_streams
 
 _SHARDING = {
     "DEEPSPEED": "DeepSpeed",
@@ -34,5 +37,20 @@ def adapt(accelerator: Any) -> None:
             "get their own batches; import decentsgd's integration before you make TrainingArguments or an "
             "Accelerator"
         )
-    loaders.dispatch_batches = False  # by default, rank 0 reads an iterable data set and sends each batch out
+    shard_streams(accelerator)
     accelerator.prepare_model = partial(accelerator.prepare_model, evaluation_mode=True)  # all but DDP
+
+
+@contextmanager
+def writing(settings: Any, state: Any, is_writer: bool) -> Iterator[None]:
+    """Inside, the framework writes its files on this rank only if `is_writer`.
+
+    By itself it can choose only rank 0, or the first rank of each host, and disks need not follow hosts.
+    `settings` holds `save_on_each_node`, and `state` is accelerate's PartialState.
+    """
+    before = settings.save_on_each_node, state.local_process_index
+    settings.save_on_each_node, state.local_process_index = True, int(not is_writer)
+    try:
+        yield
+    finally:
+        settings.save_on_each_node, state.local_process_index = before

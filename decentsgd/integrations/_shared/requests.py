@@ -19,6 +19,7 @@ class Requests:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._unread: deque[ByteAllgather] = deque()
+        self.bytes_sent = 0
 
     def settle(self, asked: int, meeting: bool = False) -> int:
         """What all ranks do now. All call it equally often, and agree on whether this is a `meeting`.
@@ -27,6 +28,7 @@ class Requests:
         and at the latest `LAG_STEPS` calls later.
         """
         self._unread.append(latest := ByteAllgather(self._group, asked, tag=0))
+        self.bytes_sent += self._group.size - 1
         meeting = meeting or bool(asked and reduce(and_, latest.read(_WHAT)))
         granted = 0
         while len(self._unread) > (0 if meeting else LAG_STEPS):
