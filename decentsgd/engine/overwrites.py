@@ -45,7 +45,7 @@ class Overwrites:
         self._written |= self._count_writes() != self._version
 
     def after_optimizer_step(self) -> None:
-        self._stepped += self._sample() - self._latest
+        self._stepped = self._stepped + (self._sample() - self._latest)  # a CUDA graph must not write to it
         self._version = self._count_writes()
 
     def happened(self, learn: bool = False) -> bool:
