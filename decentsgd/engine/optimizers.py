@@ -183,21 +183,24 @@ def _rate(group: dict[str, Any]) -> float:
 
 
 def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A hook that does nothing once its owner is gone, and that torch.compile does not trace."""
+    """A hook that does nothing once its owner is gone."""
     reference = weakref.WeakMethod(method)
+    return _untraced(lambda *arguments: None if (alive := reference()) is None else alive(*arguments))
 
-    @torch._disable_dynamo
+
+def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps torch.compile out of a hook. `disable` imports the compiler, so it is called only under it."""
+
     def hook(*arguments: Any) -> Any:
-        return None if (alive := reference()) is None else alive(*arguments)
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*arguments)
 
     return hook
 
 
 @cache
 def _watch_all_optimizers() -> None:
-    @torch._disable_dynamo
     def find(optimizer: Optimizer, *_: Any) -> None:
         for watcher in list(getattr(_this_thread, "watchers", ())):
             watcher.follow(optimizer)
 
-    register_optimizer_step_pre_hook(find)
+    register_optimizer_step_pre_hook(_untraced(find))

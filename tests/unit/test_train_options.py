@@ -95,7 +95,7 @@ def test_advice_offers_only_what_is_supported_and_not_in_use():
     assert re.findall(r"--\w+", advice(Options(overlap=True), {"overlap"})) == ["--budget"]
     assert "--overlap" not in advice(Options(schedule="fixed"), everything)
     assert "--budget 0.25" in advice(Options(budget=0.5), everything)
-    assert "--algorithm mix" in advice(Options(algorithm="ddp"), ())
+    assert "--traffic 0.01" in advice(Options(algorithm="ddp"), ())
 
 
 def test_waiting_is_laid_to_a_slow_rank_only_if_that_one_does_not_wait():

@@ -67,7 +67,7 @@ def test_a_users_task_logs_its_own_metrics(tmp_path):
         ("--survive", "survive needs MPI"),
         ("--steps 5 --epochs 2", "--epochs has no effect with --steps"),
         ("--algorithm diloco --algorithm-option bit=4", "its options are: period, lr, momentum, bits"),
-        ("--algorithm local-sgd --traffic 0.1 --algorithm-option period=3", "--traffic sets the period"),
+        ("--algorithm local-sgd --traffic 0.1 --algorithm-option period=3", "traffic sets the period"),
     ],
 )
 def test_what_does_not_fit_is_refused(tmp_path, capsys, flags, message):

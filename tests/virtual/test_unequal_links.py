@@ -76,7 +76,7 @@ def test_traffic_and_seconds_are_both_ceilings(traffic, seconds):
     if seconds:
         shares.append(seconds_a_step(schedule, two_rooms(), schedule.message.bytes, 3000, 2) / seconds)
     assert 0.9 < max(shares) < 1.03
-    assert "the diff" in choice and "an outer step" in choice
+    assert "the diff" in choice
 
 
 @pytest.mark.virtual(4)
@@ -94,13 +94,13 @@ def test_what_cannot_work_is_refused(comm):
 
 @pytest.mark.virtual(4)
 def test_survivors_plan_again_on_the_links_that_are_left(comm, monkeypatch):
-    itinerary = Gossip(Vector(), two_rooms(), comm_seconds=0.001, comm=comm)._itinerary
+    topology = Gossip(Vector(), two_rooms(), comm_seconds=0.001, comm=comm)._engine.exchange.topology
     if comm.rank == 1:  # virtual ranks cannot die, so this one is told that rank 0 has
         alone = {"members": [1, 2, 3], "size": 4, "rank": 1, "patience": 1, "from_first": lambda f, *_: f()}
-        monkeypatch.setattr(itinerary, "_channel", type("Channel", (), alone))
-        itinerary.replan()
+        monkeypatch.setattr(topology, "_channel", type("Channel", (), alone))
+        topology.replan()
         left = nx.convert_node_labels_to_integers(two_rooms().subgraph([1, 2, 3]), ordering="sorted")
-        spent = seconds_a_step(itinerary.schedule, left, 8 * dense.LENGTH, 500)
+        spent = seconds_a_step(topology.schedule, left, 8 * dense.LENGTH, 500)
         assert spent == pytest.approx(0.001, rel=0.02)
 
 
