@@ -149,7 +149,7 @@ def _from_rank_files(folder: Path, mine: dict[int, Path], channel: Channel) -> t
     texts: dict[str, str] = {}
 
     def read() -> dict[int, str]:
-        digests = {}
+        digests: dict[int, str] = {}
         for rank, path in mine.items():
             with contextlib.suppress(Damaged, KeyError):  # the files of version 0.2.0 hold no manifest
                 if storage.is_intact(path):

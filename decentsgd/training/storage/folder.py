@@ -76,10 +76,14 @@ class RunFolder:
             raise _unwritable(self.path, error) from error
 
     def _claim(self, what: str) -> None:
-        """One rank of each disk makes sure that no other job is there. All then share the lock, so that it
-        outlives any one of them."""
+        """One rank of each disk shuts out other jobs. All then share the lock, so that it outlives any."""
+
+        def lock() -> None:
+            self._take_lock(fcntl.LOCK_EX)
+            self._take_lock(fcntl.LOCK_SH)
+
         made, self._made = self._made, False  # if another job has the lock, the folder is that job's
-        self.disks.on_each(lambda: [self._take_lock(kind) for kind in (fcntl.LOCK_EX, fcntl.LOCK_SH)], what)
+        self.disks.on_each(lock, what)
         if not self._channel.group.in_one_process:  # a lock belongs to the process
             self._channel.together(lambda: self._take_lock(fcntl.LOCK_SH), what)
         self._made = made
