@@ -87,10 +87,11 @@ def _may_hold_copies(optimizer: Optimizer) -> bool:
 
 
 def _like_the_weights(optimizer: Optimizer) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """The entries of the state that have their parameter's shape, each with its key and that parameter."""
+    """The entries of the state that may be copies, each with its key and its parameter."""
     for parameter in held_by(optimizer):
         for key, value in optimizer.state.get(parameter, {}).items():
             is_float = isinstance(value, Tensor) and value.is_floating_point()
+            is_float &= not any(word in str(key) for word in _MOMENTS)
             if is_float and value.shape == parameter.shape and value.data_ptr() != parameter.data_ptr():
                 yield key, parameter, value
 
@@ -101,4 +102,4 @@ def _copies_in(optimizer: Optimizer) -> set[str]:
         weights, other = (local(each).detach().to(value.device, torch.float32) for each in (parameter, value))
         margin = _NEAR**2 * weights.square().sum() - (other - weights).square().sum()
         margins[key] = margins.get(key, 0.0) + margin.item()
-    return {key for key, margin in margins.items() if margin > 0 and not any(w in str(key) for w in _MOMENTS)}
+    return {key for key, margin in margins.items() if margin > 0}
