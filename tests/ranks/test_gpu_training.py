@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import toys
 from decentsgd.training.job.ledger import Ledger
@@ -44,15 +45,14 @@ def test_steps_between_logs_never_sync_and_log_what_a_cpu_does(comm, shared_path
 
 @pytest.mark.ranks(2)
 def test_a_late_report_names_the_rank_and_the_step(comm, shared_path, capsys):
-    step, calls = torch.optim.SGD.step, []
+    calls = []
 
-    def spoiling(optimizer):
-        calls.append(step(optimizer))
+    def spoiling(optimizer, *_):
+        calls.append(optimizer)
         if comm.rank == 1 and len(calls) == 2:
             optimizer.param_groups[0]["params"][0].data.fill_(torch.nan)
 
-    with pretending(comm.rank), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.optim.SGD, "step", spoiling)
+    with pretending(comm.rank), register_optimizer_step_post_hook(spoiling):
         toys.train(comm, shared_path, *SHORT, "--device", "cuda", expect=1)
     assert "rank 1 had NaN or infinity in the parameters in step 2" in toys.printed(comm, capsys)[1]
 
