@@ -14,7 +14,6 @@ import dense
 from decentsgd import Gossip, InputError, NonFinite
 from decentsgd.algorithms import Choco, Leader
 from decentsgd.comm.channel import Channel
-from decentsgd.comm.grid import Grid
 from decentsgd.pipeline import Pipeline
 from joining import check_join
 
@@ -78,12 +77,9 @@ def sub_groups_are_ordered_and_apart(group):
     odd = group.split(1 if group.rank % 2 else None, -group.rank)
     assert (odd is None) == (group.rank % 2 == 0)
     assert odd is None or odd.allgather(group.rank) == [3, 1]
-    grid = Grid(group, replica=2, stage=2)
-    lines = {axis: grid.along(axis).allgather(group.rank) for axis in ("replica", "stage")}
-    assert lines == {
-        "replica": [group.rank % 2, group.rank % 2 + 2],
-        "stage": [group.rank & 2, group.rank | 1],
-    }
+    row, column = divmod(group.rank, 2)
+    assert group.split(row, column).allgather(group.rank) == [2 * row, 2 * row + 1]
+    assert group.split(column, row).allgather(group.rank) == [column, column + 2]
 
 
 @check

@@ -3,7 +3,6 @@
 import threading
 from collections import Counter, deque
 from collections.abc import Iterable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -123,7 +122,8 @@ class Shadow:
         """A loop may unfreeze a parameter, train it and freeze it again between two steps, as GANs do."""
         if frozen.is_inference():
             return None
-        hook = frozen.requires_grad_().register_post_accumulate_grad_hook(partial(_note, self.trained, name))
+        trained = self.trained  # the hook must not keep the copies alive
+        hook = frozen.requires_grad_().register_post_accumulate_grad_hook(lambda _: trained.add(name))
         frozen.requires_grad_(False)
         return hook
 
@@ -154,10 +154,6 @@ class Shadow:
 
 def _layout(parameters: dict[str, nn.Parameter]) -> dict[str, tuple[torch.dtype, torch.Size]]:
     return {name: (each.dtype, each.shape) for name, each in parameters.items()}
-
-
-def _note(trained: set[str], name: str, _: Tensor) -> None:
-    trained.add(name)
 
 
 def _real(tensor: Tensor) -> Tensor:

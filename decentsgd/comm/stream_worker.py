@@ -54,14 +54,6 @@ class StreamWorker(Worker):
         for stream, end in zip(self._streams, self._ends[future], strict=True):
             devices.follow(end, stream.device)
 
-    def wait_until(self, condition: Callable[[], bool]) -> None:
-        if self._host is not None:
-            self._host.wait_until(condition)
-
-    def notify(self) -> None:
-        if self._host is not None:
-            self._host.notify()
-
     def close(self) -> None:
         if self._host is not None:
             self._host.close()

@@ -14,7 +14,6 @@ from decentsgd.comm import devices
 from decentsgd.comm.agreement import Difference
 from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
-from decentsgd.comm.grid import Grid
 from decentsgd.errors import InputError
 from decentsgd.pipeline.layers import Layer, build_stage, choose_balance, name_layers, survey
 from decentsgd.pipeline.link import Link
@@ -84,8 +83,7 @@ class Pipeline:
             self.has_tied_weights = bool(ties)
 
             self.num_replicas = ranks.size // self.stages
-            grid = Grid(everyone.group, replica=self.num_replicas, stage=self.stages)
-            self.replica_index, self.stage = grid.index("replica"), grid.index("stage")
+            self.replica_index, self.stage = divmod(ranks.rank, self.stages)
             self.is_first, self.is_last = self.stage == 0, self.stage == self.stages - 1
 
             def build() -> None:
@@ -95,7 +93,9 @@ class Pipeline:
 
             everyone.together(build, what)
             self.module._tied_across_stages = bool(ties)  # type: ignore[assignment]  # Gossip asks
-            own_stages, replicas = grid.along("stage"), grid.along("replica")
+            own_stages = everyone.group.split(self.replica_index, self.stage)
+            replicas = everyone.group.split(self.stage, self.replica_index)
+            assert own_stages is not None and replicas is not None
             resources.callback(own_stages.close)
             resources.callback(replicas.close)
             self.stage_comm, self.replicas = own_stages.handle, replicas.handle

@@ -166,26 +166,20 @@ class _ScheduledWorker(Worker):
     def submit(self, job: Callable[[], None]) -> Future[None]:
         future: Future[None] = Future()
         self._jobs.append((job, future))
-        self.notify()
+        self._scheduler.wake(self._rank)
         return future
 
     def result(self, future: Future[None]) -> None:
-        self.wait_until(future.done)
+        self._scheduler.wait_until(future.done)
         future.result()
-
-    def wait_until(self, condition: Callable[[], bool]) -> None:
-        self._scheduler.wait_until(condition, None)
-
-    def notify(self) -> None:
-        self._scheduler.wake(self._rank)
 
     def close(self) -> None:
         self._closed = True
-        self.notify()
+        self._scheduler.wake(self._rank)
 
     def _serve(self) -> None:
         while True:
-            self.wait_until(lambda: bool(self._jobs) or self._closed)
+            self._scheduler.wait_until(lambda: bool(self._jobs) or self._closed)
             if not self._jobs:
                 return
             job, future = self._jobs.popleft()
@@ -193,7 +187,7 @@ class _ScheduledWorker(Worker):
                 future.set_result(job())
             except Exception as error:
                 future.set_exception(error)
-            self.notify()
+            self._scheduler.wake(self._rank)
 
 
 def _copy(source: Memory, target: Memory) -> bool:

@@ -91,7 +91,7 @@ class Scheduler:
         self._tasks[rank].append(task)
         self._ready.append(task)
 
-    def wait_until(self, condition: Callable[[], bool], reason: Reason) -> None:
+    def wait_until(self, condition: Callable[[], bool], reason: Reason = None) -> None:
         """Let others run until `condition` holds. Whoever makes it true must `wake` this rank."""
         while not condition():
             if self._ending:
