@@ -16,7 +16,7 @@ from decentsgd.engine.plan import Plan
 from decentsgd.exchange.wires import build_wire
 from decentsgd.graph_manager import Round, Schedule
 from decentsgd.graph_manager.analysis.pace import steps_between_talks
-from decentsgd.graph_manager.analysis.sampling import as_array, asked
+from decentsgd.graph_manager.analysis.sampling import asked
 
 _PERIODS, _LEAST_STEPS, _MOST_STEPS = 60, 1000, 20_000
 _MOST_GROWTH = 1e6
@@ -115,7 +115,7 @@ class _Learners:
 def _mixed(
     x: np.ndarray, rounds: Sequence[Round], relaxation: float, miss: float, random: np.random.Generator
 ) -> np.ndarray:
-    for arcs in map(as_array, rounds):
+    for arcs in (np.reshape(round_.arcs, (-1, 3)) for round_ in rounds):
         arcs = arcs[arcs[:, 0] < arcs[:, 1]] if miss else arcs  # both ends of a link decode one difference
         (sources, targets), weights = arcs[:, :2].astype(int).T, relaxation * arcs[:, 2:]
         gaps, x = x[sources] - x[targets], x.copy()

@@ -8,7 +8,6 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import TypeVar
 
 #: Seconds before the first message, and between the later ones.
@@ -16,58 +15,38 @@ PATIENCE, INTERVAL = 4.0, 10.0
 
 T = TypeVar("T")
 
-
-@dataclass
-class Stage:
-    """``doing`` may be changed while the work runs."""
-
-    doing: str
-
-
-_stages: ContextVar[list[Stage]] = ContextVar("stages")
+_stages: ContextVar[list[str]] = ContextVar("stages")
 
 
 @contextmanager
-def working(doing: str) -> Iterator[Stage]:
+def working(doing: str) -> Iterator[None]:
     """Names the work inside the block. Blocks nest, and a message names all that are open."""
-    with _reporting() as stages:
-        stages.append(stage := Stage(doing))
-        try:
-            yield stage
-        finally:
-            stages.pop()
+    stages, done = _stages.get([]), threading.Event()
+    token = _stages.set(stages)
+    stages.append(doing)
+    if len(stages) == 1:  # a thread speaks for the outermost block: one call of LAPACK can take a minute
+        threading.Thread(target=_report, args=(stages, done), daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        stages.pop()
+        _stages.reset(token)
 
 
 def counting(items: Collection[T], noun: str) -> Iterator[T]:
     """The items. Inside `working`, messages say how many of them have been reached."""
-    stages = _stages.get(None) or [Stage("")]
-    stage, doing = stages[-1], stages[-1].doing
+    stages = _stages.get([""])
+    place, doing = len(stages) - 1, stages[-1]
     for index, item in enumerate(items, 1):
-        stage.doing = f"{doing}, {noun} {index:,} of {len(items):,}"
+        stages[place] = f"{doing}, {noun} {index:,} of {len(items):,}"
         yield item
-    stage.doing = doing
+    stages[place] = doing
 
 
-@contextmanager
-def _reporting() -> Iterator[list[Stage]]:
-    """The outermost block has a thread to speak for it, since one call of LAPACK can take a minute."""
-    if (stages := _stages.get(None)) is not None:
-        yield stages
-        return
-    stages, done = [], threading.Event()
-    token = _stages.set(stages)
-    threading.Thread(target=_report, args=(stages, done), daemon=True).start()
-    try:
-        yield stages
-    finally:
-        done.set()
-        _stages.reset(token)
-
-
-def _report(stages: list[Stage], done: threading.Event) -> None:
+def _report(stages: list[str], done: threading.Event) -> None:
     start, wait = time.monotonic(), PATIENCE
     while not done.wait(wait):
         # A warning, because that is what reaches stderr in a program that has not set logging up.
-        doing = ": ".join(stage.doing for stage in stages.copy())
-        logging.getLogger("decentsgd").warning("%s (%.0f s)", doing, time.monotonic() - start)
+        logging.getLogger("decentsgd").warning("%s (%.0f s)", ": ".join(stages), time.monotonic() - start)
         wait = INTERVAL

@@ -20,7 +20,7 @@ from decentsgd.graph_manager.schedules.base import SAMPLED_STEPS, Schedule
 from decentsgd.graph_manager.schedules.catalog import build_schedule, is_directed
 from decentsgd.graph_manager.schedules.cycle import Cycle
 from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE, Message, build_link_aware
-from decentsgd.graph_manager.schedules.rounds import Round
+from decentsgd.graph_manager.schedules.rounds import Round, columns
 
 #: A schedule's rounds may change with its budget, so the one that spends the seconds is found in a few tries.
 _TRIES, _CLOSE = 4, 0.03
@@ -104,5 +104,5 @@ class Contest:
 
     def _round_seconds(self, round_: Round) -> float:
         """A rank sends its messages one after another, and the round waits for the last rank."""
-        sources, targets = np.reshape(round_.arcs, (-1, 3))[:, :2].astype(int).T
+        sources, targets, _ = columns(round_.arcs)
         return float(np.bincount(sources, self._times[sources, targets], 1).max())

@@ -22,7 +22,7 @@ from decentsgd.graph_manager.schedules.link_aware import LinkAware
 from decentsgd.graph_manager.schedules.matcha import Matcha
 from decentsgd.graph_manager.schedules.matrices import Matrices
 from decentsgd.graph_manager.schedules.random_peer import RandomPeer
-from decentsgd.graph_manager.schedules.rounds import Round
+from decentsgd.graph_manager.schedules.rounds import Round, columns
 from decentsgd.graph_manager.schedules.solvers.covariance import (
     CentringOperator,
     Operator,
@@ -61,7 +61,8 @@ def _of_first_steps(schedule: Schedule) -> float:
         return float("inf")
     times = [t for t, _ in steps]
     noise = np.diff([times[-1] - SAMPLED_STEPS, *times]).tolist()
-    return _of_period([Operator.of(round_, schedule.size) for _, round_ in steps], noise, schedule.size)
+    operators = [Operator(*columns(round_.arcs), schedule.size) for _, round_ in steps]
+    return _of_period(operators, noise, schedule.size)
 
 
 def _of_cycle(rounds: Sequence[Round], schedule: Solved) -> float:
@@ -69,9 +70,8 @@ def _of_cycle(rounds: Sequence[Round], schedule: Solved) -> float:
     if not rounds or not rate:
         return float("inf")
     kind = Operator if not isinstance(schedule, Matrices) or keeps_mean(schedule) else CentringOperator
-    operators = [
-        kind.of(round_, size) for round_ in (_debiased(rounds, size) if needs_mass(schedule) else rounds)
-    ]
+    mixing = _debiased(rounds, size) if needs_mass(schedule) else rounds
+    operators = [kind(*columns(round_.arcs), size) for round_ in mixing]
     if isinstance(schedule, LinkAware):
         rate = simple_rate(rate)
     elif len(operators) % rate.numerator:

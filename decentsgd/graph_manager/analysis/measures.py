@@ -10,6 +10,7 @@ import numpy as np
 import scipy
 
 from decentsgd.graph_manager.analysis.disagreement import steady_disagreement
+from decentsgd.graph_manager.analysis.pace import messages_per_step
 from decentsgd.graph_manager.graphs.matchings import decompose, has_own_split, is_complete
 from decentsgd.graph_manager.progress import counting
 from decentsgd.graph_manager.schedules.base import Schedule, Solved
@@ -18,13 +19,10 @@ from decentsgd.graph_manager.schedules.base import Schedule, Solved
 def measure(schedule: Schedule) -> dict[str, float]:
     """Long-run means for a built-in schedule on one graph. An edge is a message each way."""
     assert isinstance(schedule, Solved)
-    messages = np.zeros(schedule.size)
-    for piece, times in schedule.usage():
-        np.add.at(messages, [source for source, _, _ in piece.arcs], times)
     return {
         "matchings_per_step": schedule.matchings_per_step,
-        "edges_per_step": float(messages.sum() / 2),
-        "busiest_rank_messages_per_step": float(messages.max()),
+        "edges_per_step": sum(len(piece.arcs) * times for piece, times in schedule.usage()) / 2,
+        "busiest_rank_messages_per_step": messages_per_step(schedule),
         "steady_disagreement": steady_disagreement(schedule),
     }
 

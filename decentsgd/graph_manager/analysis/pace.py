@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from decentsgd.graph_manager.analysis.sampling import WINDOW, as_array, asked
+from decentsgd.graph_manager.analysis.sampling import WINDOW, asked
 from decentsgd.graph_manager.analysis.soundness import HORIZON, connected_after
 from decentsgd.graph_manager.schedules.base import Schedule, Solved
 from decentsgd.graph_manager.schedules.cycle import Cycle
+from decentsgd.graph_manager.schedules.rounds import columns
 
 _TALKS = 64  # steps that talk, over which their spacing is measured
 
@@ -22,7 +23,7 @@ def messages_per_step(schedule: Schedule) -> float:
         usage = [(round_, 1 / len(steps)) for _, rounds in steps for round_ in rounds]
     sent = np.zeros(schedule.size)
     for round_, rate in usage:
-        sent += rate * np.bincount(as_array(round_)[:, 0].astype(int), minlength=schedule.size)
+        sent += rate * np.bincount(columns(round_.arcs)[0], minlength=schedule.size)
     return float(sent.max())
 
 

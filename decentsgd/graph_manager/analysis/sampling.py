@@ -39,7 +39,7 @@ def fingerprint(schedule: Schedule, steps: int) -> str:
     for t, rounds in sample:
         for round_ in rounds:
             if id(round_) not in known:  # the round is kept, or another could get its id
-                arcs = (np.round(as_array(round_), 9) + 0.0).astype("<f8")  # adding 0 makes -0.0 into 0.0
+                arcs = (np.round(round_.arcs, 9) + 0.0).astype("<f8")  # adding 0 makes -0.0 into 0.0
                 known[id(round_)] = hashlib.sha256(arcs.tobytes()).digest(), round_
             digest.update(b"%d:%b" % (t, known[id(round_)][0]))
     return digest.hexdigest()[:16]
@@ -65,8 +65,3 @@ def asked(schedule: Schedule, steps: Iterable[int]) -> Iterator[Step]:
                 raise
             return
         yield t, rounds
-
-
-def as_array(round_: Round) -> np.ndarray:
-    """A row of source, target and weight for each arc."""
-    return np.fromiter(chain.from_iterable(round_.arcs), float).reshape(-1, 3)

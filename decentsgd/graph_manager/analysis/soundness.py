@@ -11,10 +11,10 @@ import numpy as np
 import scipy
 
 from decentsgd.errors import InputError
-from decentsgd.graph_manager.analysis.sampling import WINDOW, as_array, asked, window
+from decentsgd.graph_manager.analysis.sampling import WINDOW, asked, window
 from decentsgd.graph_manager.schedules.base import Schedule, Solved
 from decentsgd.graph_manager.schedules.link_aware import MOST_ROUNDS, LinkAware
-from decentsgd.graph_manager.schedules.rounds import TOLERANCE, Round
+from decentsgd.graph_manager.schedules.rounds import TOLERANCE, Round, columns
 
 #: A schedule that needs this many steps to connect the ranks is as good as silent.
 HORIZON = 100_000
@@ -101,10 +101,9 @@ def _shares(rounds: Sequence[Round], size: int) -> np.ndarray:
     """The column sums of a step's W: how often each rank's model counts in the sum after it."""
     shares = np.ones(size)
     for round_ in reversed(rounds):
-        arcs = as_array(round_)
-        sources, targets = arcs[:, :2].astype(int).T
-        _check_rank(int(arcs[:, :2].max(initial=0)), size)
-        moved = arcs[:, 2] * shares[targets]
+        sources, targets, weights = columns(round_.arcs)
+        _check_rank(int(np.maximum(sources, targets).max(initial=0)), size)
+        moved = weights * shares[targets]
         shares = shares + np.bincount(sources, moved, size) - np.bincount(targets, moved, size)
     return shares
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 import networkx as nx
 import numpy as np
 
-from decentsgd.graph_manager.analysis.sampling import WINDOW, as_array, window
+from decentsgd.graph_manager.analysis.sampling import WINDOW, window
 from decentsgd.graph_manager.schedules.base import Schedule, Solved
 from decentsgd.graph_manager.schedules.matrices import Matrices
-from decentsgd.graph_manager.schedules.rounds import TOLERANCE, Round
+from decentsgd.graph_manager.schedules.rounds import TOLERANCE, Round, columns, is_balanced
 
 
 def needs_mass(schedule: Schedule) -> bool:
@@ -21,10 +21,8 @@ def needs_mass(schedule: Schedule) -> bool:
 
 def keeps_mean(schedule: Schedule) -> bool:
     """Whether the rows and the columns of every round sum to 1."""
-    return all(
-        np.abs(heard - given).max() <= TOLERANCE
-        for heard, given in (_totals(piece, schedule) for piece in _pieces(schedule))
-    )
+    assert schedule.size is not None
+    return all(is_balanced(piece.arcs, schedule.size) for piece in _pieces(schedule))
 
 
 def splits_mass(schedule: Schedule) -> bool:
@@ -36,8 +34,9 @@ def splits_mass(schedule: Schedule) -> bool:
     links = nx.empty_graph(schedule.size, nx.DiGraph)
     for piece in _pieces(schedule):
         links.add_edges_from(arc[:2] for arc in piece.arcs)
-        heard, given = _totals(piece, schedule)
-        shares = np.append(as_array(piece)[:, 2], 1 - given)
+        sources, targets, weights = columns(piece.arcs)
+        heard, given = (np.bincount(ranks, weights, len(links)) for ranks in (targets, sources))
+        shares = np.append(weights, 1 - given)
         if shares.min() < -TOLERANCE or (1 - given + heard).min() <= TOLERANCE:
             return False
     return nx.is_strongly_connected(links)
@@ -79,11 +78,3 @@ def _pieces(schedule: Schedule) -> list[Round]:
     if isinstance(schedule, Solved):
         return [piece for piece, _ in schedule.usage()]
     return list({id(each): each for _, rounds in window(schedule, range(WINDOW)) for each in rounds}.values())
-
-
-def _totals(round_: Round, schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:
-    """For each rank, the sum of the weights with which it hears, and of those with which it is heard."""
-    assert schedule.size is not None
-    sources, targets, weights = as_array(round_).T
-    heard, given = (np.bincount(ranks.astype(int), weights, schedule.size) for ranks in (targets, sources))
-    return heard, given

@@ -18,7 +18,7 @@ DRAWS = 200
 
 
 def ring(size: int) -> nx.Graph:
-    return _circulant(size, [1])
+    return nx.circulant_graph(size, [1] if size > 1 else [])
 
 
 def exponential(size: int, kind: type[nx.Graph] = nx.Graph) -> nx.Graph:
@@ -84,10 +84,6 @@ def geometric(size: int, generator: random.Random, radius: float | None) -> nx.G
         return graph
 
     return _connected(draw, "radius")
-
-
-def _circulant(size: int, offsets: list[int]) -> nx.Graph:
-    return nx.circulant_graph(size, [offset for offset in offsets if offset % size])
 
 
 def _connected(draw: Callable[[], nx.Graph], parameter: str) -> nx.Graph:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -103,7 +104,7 @@ class Solved(Schedule):
         return iter(sorted(uses, key=itemgetter(0)))
 
     def state_dict(self) -> dict[str, Any]:
-        return _copied(self._state)
+        return pickle.loads(pickle.dumps(self._state))  # a deep copy, and far quicker than deepcopy
 
     def has_state(self, state: dict[str, Any]) -> bool:
         return state == self._state
@@ -123,9 +124,3 @@ def header(kind: str, name: str, graphs: Sequence[nx.Graph], budget: float, seed
         "seed": seed,
         "graphs": [pack_graph(graph) for graph in graphs],
     }
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if isinstance(value, list) else value

@@ -14,7 +14,7 @@ from decentsgd.graph_manager.graphs.matchings import is_complete
 from decentsgd.graph_manager.progress import working
 from decentsgd.graph_manager.schedules.base import FORMAT, Schedule, Solved, header
 from decentsgd.graph_manager.schedules.cycle import Cycle
-from decentsgd.graph_manager.schedules.fixed import Fixed, build_fixed
+from decentsgd.graph_manager.schedules.fixed import build_fixed
 from decentsgd.graph_manager.schedules.given import is_matrix, load_matrices
 from decentsgd.graph_manager.schedules.islands import Islands, build_islands
 from decentsgd.graph_manager.schedules.link_aware import (
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 
 
 CATALOG = {
-    "fixed": Entry(build_fixed, Fixed),
+    "fixed": Entry(build_fixed, Cycle),
     "matcha": Entry(build_matcha, Matcha),
     "one-peer": Entry(build_one_peer, Cycle, suits=is_complete),
     "planned": Entry(build_planned, Cycle),
@@ -169,4 +169,4 @@ def _restore(state: dict[str, Any]) -> Solved:
         if state["kind"] == whole.kind:
             return whole(state, [_restore(part) for part in state["parts"]])
     replays: list[type[Solved]] = [*(entry.replay for entry in CATALOG.values()), Matrices, LinkAware]
-    return {replay.kind: replay for replay in replays}[state["kind"]](state)
+    return ({"fixed": Cycle} | {replay.kind: replay for replay in replays})[state["kind"]](state)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import networkx as nx
 import numpy as np
 
@@ -12,18 +10,8 @@ from decentsgd.graph_manager.schedules.cycle import Cycle, as_fraction, cycle_st
 from decentsgd.graph_manager.schedules.solvers.laplacians import Laplacians
 
 
-class Fixed(Cycle):
+def build_fixed(graph: nx.Graph, budget: float, seed: int) -> Cycle:
     """``W = I - alpha L`` on an evenly spaced fraction of the steps. Self-weights can be negative."""
-
-    kind = "fixed"
-
-    def __init__(self, state: dict[str, Any]) -> None:
-        super().__init__(state)
-        self.alpha: float = state["alpha"]
-        self.matchings = self.rounds[0].matchings if self.rounds else []
-
-
-def build_fixed(graph: nx.Graph, budget: float, seed: int) -> Fixed:
     matchings = decompose(graph)
     alpha, rounds = 0.0, []
     if matchings:
@@ -31,4 +19,4 @@ def build_fixed(graph: nx.Graph, budget: float, seed: int) -> Fixed:
         alpha = float(2 / (spectrum[1] + spectrum[-1]))
         rounds = [[[(u, v, alpha) for u, v in matching] for matching in matchings]]
     state = cycle_state("fixed", graph, budget, seed, rounds, as_fraction(budget))
-    return Fixed(state | {"kind": Fixed.kind, "alpha": alpha})
+    return Cycle(state | {"kind": "fixed", "alpha": alpha})

@@ -14,7 +14,7 @@ import networkx as nx
 from decentsgd.graph_manager.graphs.loading import load_graph, pack_graph
 from decentsgd.graph_manager.graphs.matchings import Matching
 from decentsgd.graph_manager.schedules.base import Solved, header
-from decentsgd.graph_manager.schedules.rounds import Arc, Round
+from decentsgd.graph_manager.schedules.rounds import Round
 
 
 class Islands(Solved):
@@ -27,13 +27,6 @@ class Islands(Solved):
         self.parts = tuple(parts)
         self.members: list[list[list[int]]] = state["members"]
         self.rate = max((part.rate for part in parts), default=self.rate)
-        #: For each rank that has an edge: its part, its island, and its node there.
-        self.places = {
-            rank: (index, island, node)
-            for index, islands in enumerate(self.members)
-            for island in islands
-            for node, rank in enumerate(island)
-        }
 
     def rounds_at(self, t: int) -> Sequence[Round]:
         turns = zip_longest(*(part.rounds_at(t) for part in self.parts))
@@ -69,24 +62,11 @@ def build_islands(
 
 
 class _Spread(Round):
-    """Rounds of some parts, on all the islands that follow them. A rank's share is looked up, not copied."""
+    """Rounds of some parts, on all the islands that follow them."""
 
     def __init__(self, islands: Islands, rounds: Mapping[int, Round]) -> None:
-        self._members, self._places, self._rounds = islands.members, islands.places, rounds
-
-    @property
-    def arcs(self) -> tuple[Arc, ...]:
-        return tuple((ranks[u], ranks[v], w) for each, ranks in self._copies() for u, v, w in each.arcs)
-
-    def sends(self, rank: int) -> tuple[int, ...]:
-        part, ranks, node = self._places.get(rank, (-1, [], 0))
-        return tuple(ranks[v] for v in self._rounds[part].sends(node)) if part in self._rounds else ()
-
-    def receives(self, rank: int) -> tuple[tuple[int, float], ...]:
-        part, ranks, node = self._places.get(rank, (-1, [], 0))
-        return (
-            tuple((ranks[u], w) for u, w in self._rounds[part].receives(node)) if part in self._rounds else ()
-        )
+        self._members, self._rounds = islands.members, rounds
+        self._arcs = tuple((ranks[u], ranks[v], w) for each, ranks in self._copies() for u, v, w in each.arcs)
 
     @property
     def matchings(self) -> list[Matching]:

@@ -13,7 +13,7 @@ from decentsgd.errors import InputError
 from decentsgd.graph_manager.graphs.matchings import is_complete
 from decentsgd.graph_manager.schedules.base import header
 from decentsgd.graph_manager.schedules.cycle import Cycle, as_fraction
-from decentsgd.graph_manager.schedules.rounds import TOLERANCE, Arc, Round
+from decentsgd.graph_manager.schedules.rounds import Arc, Round, is_balanced
 
 
 class Push(Round):
@@ -53,7 +53,7 @@ def build_directed(graphs: Sequence[nx.Graph], budget: float, seed: int) -> Matr
             rounds += [[(u, (u + hop) % size, 0.5) for u in range(size)] for hop in hops]
         else:
             rounds.append([(u, v, 1 / (1 + len(graph[u]))) for u in graph for v in graph[u]])
-    pushes = not all(_is_balanced(arcs, size) for arcs in rounds)
+    pushes = not all(is_balanced(arcs, size) for arcs in rounds)
     return _repeating("directed", graphs, budget, seed, rounds, pushes)
 
 
@@ -80,11 +80,3 @@ def _repeating(
     stored = [[list(arc) for arc in arcs] for arcs in rounds] if budget and any(rounds) else []
     own = {"rounds": stored, "rate": str(as_fraction(budget)), "pushes": pushes}
     return Matrices(header(Matrices.kind, name, graphs, budget, seed) | own)
-
-
-def _is_balanced(arcs: Sequence[Arc], size: int) -> bool:
-    gains = np.zeros(size)
-    for source, target, weight in arcs:
-        gains[source] -= weight
-        gains[target] += weight
-    return bool(np.abs(gains).max() <= TOLERANCE)

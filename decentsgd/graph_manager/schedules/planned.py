@@ -57,21 +57,25 @@ def build_planned(graph: nx.Graph, budget: float, seed: int) -> Cycle:
     allowed = as_fraction(budget) * len(split)
     planner = Planner(HeavyMatchings(split, len(graph)))
     least = max(ceil(allowed), planner.shortest_period())
-    widest = min(len(graph) // 2, 2 * len(nx.maximal_matching(graph)))  # no matching has more pairs
     while True:
         # Of the lengths on offer, the first whose whole number of steps wastes least of the budget.
         count = max(range(least, 2 * least), key=lambda k: Fraction(k, ceil(k / allowed)))
-        if count * widest > MAX_PAIRS:
-            raise InputError(
-                f"a plan for {graph.name} needs {count:,} matchings of up to {widest:,} pairs, and the limit "
-                f"is {MAX_PAIRS:,} pairs in all; use a graph with smaller hubs, or the fixed schedule"
-            )
+        check_period(graph, count)
         rate = Fraction(count, ceil(count / allowed))
         steps = gaps(count, rate)
         longest = max(steps)
         if plan := planner.best([gap / longest for gap in steps]):
             return Cycle(cycle_state("planned", graph, budget, seed, [[each.pairs()] for each in plan], rate))
         least *= 2  # disagreement across an unused cut grows without bound, so a longer plan will cross it
+
+
+def check_period(graph: nx.Graph, count: int) -> None:
+    widest = min(len(graph) // 2, 2 * len(nx.maximal_matching(graph)))  # no matching has more pairs
+    if count * widest > MAX_PAIRS:
+        raise InputError(
+            f"a plan for {graph.name} needs {count:,} matchings of up to {widest:,} pairs, and the limit is "
+            f"{MAX_PAIRS:,} pairs in all; use a graph with smaller hubs, or the fixed schedule"
+        )
 
 
 class Planner:

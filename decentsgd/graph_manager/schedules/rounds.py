@@ -7,7 +7,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 
 import numpy as np
 
@@ -36,7 +36,9 @@ class Round:
     @staticmethod
     def from_matchings(matchings: Iterable[Iterable[tuple[int, int]]], weight: float) -> Round:
         """The round in which both ends of every edge move towards each other by ``weight``."""
-        return Union([paired((u, v, weight) for u, v in matching) for matching in matchings], check=True)
+        union = Union([paired((u, v, weight) for u, v in matching) for matching in matchings])
+        Round(union.arcs)  # refuses an edge that is in two matchings
+        return union
 
     @property
     def arcs(self) -> tuple[Arc, ...]:
@@ -109,17 +111,11 @@ class Union(Round):
     for the number of matchings, not for the number of edges.
     """
 
-    def __init__(self, parts: Sequence[Round], *, check: bool = False) -> None:
+    def __init__(self, parts: Sequence[Round]) -> None:
         self._parts = tuple(part for part in parts if part.arcs)
-        if check:
-            Round(self.arcs)
-
-    @property
-    def arcs(self) -> tuple[Arc, ...]:
-        return self._joined
 
     @cached_property
-    def _joined(self) -> tuple[Arc, ...]:
+    def _arcs(self) -> tuple[Arc, ...]:  # type: ignore[override]
         return tuple(arc for part in self._parts for arc in part.arcs)
 
     def sends(self, rank: int) -> tuple[int, ...]:
@@ -136,6 +132,19 @@ class Union(Round):
 def paired(pairs: Iterable[Sequence]) -> Round:
     """The round in which, for each ``(u, v, weight)``, u and v move towards each other by that weight."""
     return Round(arc for u, v, weight in pairs for arc in ((u, v, weight), (v, u, weight)))
+
+
+def columns(arcs: Iterable[Sequence[float]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The sources, the targets and the weights of these arcs."""
+    sources, targets, weights = np.fromiter(chain.from_iterable(arcs), float).reshape(-1, 3).T
+    return sources.astype(int), targets.astype(int), weights
+
+
+def is_balanced(arcs: Iterable[Arc], size: int) -> bool:
+    """Whether each rank is heard with as much weight as it hears with, which keeps the ranks' mean."""
+    sources, targets, weights = columns(arcs)
+    gains = np.bincount(targets, weights, size) - np.bincount(sources, weights, size)
+    return bool(np.abs(gains).max() <= TOLERANCE)
 
 
 def _checked(arc: tuple[int, int, float]) -> Arc:

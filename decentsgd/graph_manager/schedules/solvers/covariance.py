@@ -13,7 +13,6 @@ import numpy as np
 import scipy
 
 from decentsgd.graph_manager.progress import counting
-from decentsgd.graph_manager.schedules.rounds import Round
 
 #: Up to this many ranks, making a sparse matrix costs more than using a dense one.
 DENSE_SIZE = 32
@@ -34,11 +33,6 @@ class Operator:
         self._few = np.unique(targets) if 4 * len(targets) <= size else None
         if self._few is not None:
             self._matrix = self._matrix[self._few]
-
-    @classmethod
-    def of(cls, round_: Round, size: int) -> Operator:
-        sources, targets, weights = np.reshape(round_.arcs, (-1, 3)).T
-        return cls(sources.astype(int), targets.astype(int), weights, size)
 
     def left(self, matrix: np.ndarray) -> np.ndarray:
         """``W X``; the argument may be overwritten."""

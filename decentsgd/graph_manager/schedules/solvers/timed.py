@@ -13,10 +13,15 @@ import networkx as nx
 import numpy as np
 import scipy
 
-from decentsgd.errors import InputError
 from decentsgd.graph_manager.graphs.matchings import Edge, decompose
 from decentsgd.graph_manager.progress import counting
-from decentsgd.graph_manager.schedules.planned import MAX_PAIRS, MOST_WEIGHT, SWEEP_ENTRIES, Choice, Planner
+from decentsgd.graph_manager.schedules.planned import (
+    MOST_WEIGHT,
+    SWEEP_ENTRIES,
+    Choice,
+    Planner,
+    check_period,
+)
 from decentsgd.graph_manager.schedules.rounds import Arc
 from decentsgd.graph_manager.schedules.solvers.covariance import add_noise
 from decentsgd.graph_manager.schedules.solvers.heavy_matching import HeavyMatchings
@@ -38,12 +43,7 @@ def timed_plan(graph: nx.Graph, seconds: Mapping[Edge, float]) -> list[list[Arc]
         return []
     planner = _TimedPlanner(HeavyMatchings(decompose(graph), len(graph)), seconds)
     count = max(planner.shortest_period(), SHORTEST_PERIOD)
-    widest = min(len(graph) // 2, 2 * len(nx.maximal_matching(graph)))
-    if count * widest > MAX_PAIRS:
-        raise InputError(
-            f"a plan for {graph.name} needs {count:,} matchings of up to {widest:,} pairs, and the limit is "
-            f"{MAX_PAIRS:,} pairs in all; use a graph with smaller hubs, or the fixed schedule"
-        )
+    check_period(graph, count)
     return [choice.pairs() for choice in planner.plan(count)]
 
 
