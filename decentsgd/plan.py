@@ -16,10 +16,9 @@ from decentsgd.graph_manager.schedules.catalog import DIRECTED, SCHEDULES, defau
 from decentsgd.graph_manager.schedules.given import is_matrix, load_matrices
 from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE, positive
 from decentsgd.planning.comparison import compare, curves
-from decentsgd.planning.drawing import draw
+from decentsgd.planning.drawing import draw, draw_timed
 from decentsgd.planning.summary import summary
 from decentsgd.planning.timed import Contest
-from decentsgd.planning.timed_drawing import draw_timed
 from decentsgd.plotting import pyplot, save_figure
 from decentsgd.profiling.plan_file import read_plan
 

@@ -7,8 +7,8 @@ import pytest
 
 from decentsgd.graph_manager import build_schedule, load_graph
 from decentsgd.plan import main
+from decentsgd.planning.drawing import draw_timed
 from decentsgd.planning.timed import Contest
-from decentsgd.planning.timed_drawing import draw_timed
 from decentsgd.plotting import pyplot
 from networks import seconds_a_step, two_rooms
 
