@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import accumulate
 from statistics import median
 from typing import Any
@@ -15,8 +15,8 @@ from decentsgd.errors import InputError
 from decentsgd.profiling.measurements import Gradient, Layer, LayerProfile
 from decentsgd.profiling.plan_file import parameter_shapes
 from decentsgd.profiling.preserve import preserved
-from decentsgd.profiling.step import TimedStep
-from decentsgd.profiling.trace import LOSS, Clock, Trace, size_bytes
+from decentsgd.profiling.step import TimedStep, timed
+from decentsgd.profiling.trace import LOSS, Trace, size_bytes
 
 
 def profile_layers(
@@ -47,7 +47,7 @@ def profile_layers(
     step = TimedStep(model, x, y, loss_fn, device, autocast)
     with preserved(step.modules), torch.enable_grad():
         plain, traces = step.sample(repeats)
-        optimizer_s, copy_s = _time_update(trainable, optimizer, step.clock)
+        optimizer_s, copy_s = _time_update(trainable, optimizer, device)
 
     def seconds(layer: int, in_backward: bool) -> float:
         return median(trace.seconds[layer, in_backward] for trace in traces)
@@ -112,7 +112,7 @@ def _gradients(model: nn.Module, traces: list[Trace], total_s: float) -> tuple[G
     )
 
 
-def _time_update(parameters: Sequence[torch.Tensor], build: Any, clock: Clock) -> tuple[float, float]:
+def _time_update(parameters: list[nn.Parameter], build: Any, on: torch.device) -> tuple[float, float]:
     """The time of an optimizer step, and of one copy of the parameters."""
     sources = [parameter.detach() for parameter in parameters]
     copies = [source.clone().requires_grad_() for source in sources]
@@ -124,9 +124,5 @@ def _time_update(parameters: Sequence[torch.Tensor], build: Any, clock: Clock) -
         for copy, source in zip(copies, sources, strict=True):
             copy.data.copy_(source)
 
-    def timed(work: Callable[[], Any]) -> float:
-        start = clock.stamp()
-        work()
-        return clock.between(start, clock.stamp())
-
-    return median(timed(optimizer.step) for _ in range(5)), median(timed(copy_all) for _ in range(5))
+    step_s, copy_s = (median(timed(work, on) for _ in range(5)) for work in (optimizer.step, copy_all))
+    return step_s, copy_s

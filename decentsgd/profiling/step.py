@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from decentsgd.comm import devices
 from decentsgd.errors import InputError
-from decentsgd.profiling.trace import LOSS, Clock, Trace, size_bytes
+from decentsgd.profiling.trace import LOSS, Trace, size_bytes
 
 _WARM_UP_STEPS = 2
 _MIN_REPEATS, _MAX_REPEATS, _ENOUGH_S = 5, 101, 2.0
@@ -23,13 +24,19 @@ def is_sequential(model: nn.Module) -> bool:
     return type(model).forward is nn.Sequential.forward
 
 
+def timed(work: Callable[[], Any], device: torch.device) -> float:
+    """The seconds that the device spends on this work."""
+    start, _, end = devices.now(device), work(), devices.now(device)
+    devices.synchronize(device)
+    return devices.seconds_between(start, end)
+
+
 class TimedStep:
     """Forward, loss and backward on one batch, plain or traced."""
 
     def __init__(
         self, model: Any, x: Any, y: Any, loss_fn: Any, device: torch.device, autocast: torch.dtype | None
     ) -> None:
-        self.clock = Clock(device)
         self.modules = nn.ModuleList(part for part in (model, loss_fn) if isinstance(part, nn.Module))
         self.sequential = is_sequential(model)
         self.layers: list[tuple[str, nn.Module]] = (
@@ -53,26 +60,23 @@ class TimedStep:
     def sample(self, repeats: int | None) -> tuple[list[float], list[Trace]]:
         """Plain and traced steps take turns, so that a change in the machine's load reaches both."""
         for _ in range(_WARM_UP_STEPS):
-            self._plain()
+            self._plain(*self._fresh_batch())
         plain: list[float] = []
         traces = []
         deadline = time.perf_counter() + _ENOUGH_S
         while len(plain) < (repeats or (_MAX_REPEATS if time.perf_counter() < deadline else _MIN_REPEATS)):
-            plain.append(self._plain())
+            plain.append(timed(partial(self._plain, *self._fresh_batch()), self._device))
             traces.append(self._traced())
         return plain, traces
 
-    def _plain(self) -> float:
-        x, y = self._fresh_batch()
-        start = self.clock.stamp()
+    def _plain(self, x: Any, y: Any) -> None:
         with self._autocast():
             loss = self._loss(self._forward(x), y)
         loss.backward()
-        return self.clock.between(start, self.clock.stamp())
 
     def _traced(self) -> Trace:
         x, y = self._fresh_batch()
-        trace = Trace(self.clock)
+        trace = Trace(self._device)
         with ExitStack() as hooks:
             for name, parameter in self._model.named_parameters():
                 if parameter.requires_grad:

@@ -6,7 +6,6 @@ come from the autograd nodes that each layer made: a module's own backward hooks
 
 from __future__ import annotations
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -15,27 +14,9 @@ from typing import Any
 
 import torch
 
+from decentsgd.comm import devices
+
 LOSS = -1
-
-
-class Clock:
-    """Timestamps in the order of a device's work: events on CUDA, so that taking one does not stall it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    def stamp(self) -> Any:
-        if self._device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
-
-    def between(self, start: Any, end: Any) -> float:
-        if self._device.type != "cuda":
-            return end - start
-        end.synchronize()
-        return start.elapsed_time(end) / 1000
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -54,12 +35,12 @@ def size_bytes(tensors: Iterable[torch.Tensor]) -> int:
 class Trace:
     """The marks of one step. Layers are numbers; `enter` and `leave` calls nest."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.calls: Counter[int] = Counter()
         self.output_bytes: Counter[int] = Counter()
         self.seconds: defaultdict[tuple[int, bool], float] = defaultdict(float)  # by (layer, in backward)
         self.ready_s: dict[str, float] = {}
-        self._clock = clock
+        self._device = device
         self._marks: list[tuple[Any, int | None, bool, str | None]] = []
         self._stack: list[int] = []
         self._nodes: set[Any] = set()
@@ -102,19 +83,20 @@ class Trace:
             for hook in self._hooks:
                 hook.remove()
             self._nodes.clear()
+        devices.synchronize(self._device)
         elapsed = 0.0
         for (start, owner, in_backward, gradient), (end, *_) in pairwise(self._marks):
             if gradient is not None:
                 self.ready_s.pop(gradient, None)  # the order is that of the last accumulation
                 self.ready_s[gradient] = elapsed
             if owner is not None:  # the rest is this class's own work
-                seconds = self._clock.between(start, end)
+                seconds = devices.seconds_between(start, end)
                 self.seconds[owner, in_backward] += seconds
                 elapsed += seconds
 
     def _mark(self, owner: int | None, gradient: str | None = None) -> None:
         self._owner = owner
-        self._marks.append((self._clock.stamp(), owner, self._in_backward, gradient))
+        self._marks.append((devices.now(self._device), owner, self._in_backward, gradient))
 
     def _node_starts(self, layer: int, _gradients: Any) -> None:
         if layer != self._owner:

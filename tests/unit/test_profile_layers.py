@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from decentsgd.comm import devices
 from decentsgd.errors import InputError
 from decentsgd.profiling import partition, profile_layers
-from decentsgd.profiling.trace import Clock
 
 
 class Spend(torch.autograd.Function):
@@ -56,7 +56,7 @@ class Awkward(nn.Module):
 
 @pytest.fixture
 def scripted_time(monkeypatch):
-    monkeypatch.setattr(Clock, "stamp", lambda self: Spend.now)
+    monkeypatch.setattr(devices, "now", lambda device: Spend.now)
 
 
 def batch():
