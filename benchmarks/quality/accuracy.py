@@ -8,7 +8,6 @@ where a second start finds the finished ones and `python -m decentsgd.report` ca
 """
 
 import argparse
-import math
 import re
 import shlex
 import statistics
@@ -17,7 +16,6 @@ import sys
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from benchmarks.common.hosts import local_launcher, own_arguments, run_job
 from benchmarks.common.reporting import RESULTS, Row, finding, publish, table
@@ -25,7 +23,7 @@ from decentsgd.formatting import size_text
 from decentsgd.reporting.runs import read_run
 
 RANKS = 8
-TRAINING = "--model accuracy:small_mlp --batch-size 32 --lr 0.03 --momentum 0.9"
+TRAINING = "--model benchmarks.quality.models:small_mlp --batch-size 32 --lr 0.03 --momentum 0.9"
 FIXED = "--graph graph0 --schedule fixed"
 MATCHA = "--graph graph0 --schedule matcha --budget"
 PLANNED = "--graph graph0 --schedule planned --budget"
@@ -90,18 +88,6 @@ STUDIES = {
         measure="local_test_acc",
     ),
 }
-
-
-def small_mlp(shape: tuple[int, ...], classes: int, width: int = 128) -> Any:
-    from torch import nn
-
-    return nn.Sequential(
-        nn.Flatten(), nn.Linear(math.prod(shape), width), nn.ReLU(), nn.Linear(width, classes)
-    )
-
-
-def wide_mlp(shape: tuple[int, ...], classes: int) -> Any:
-    return small_mlp(shape, classes, 512)
 
 
 @dataclass(frozen=True)

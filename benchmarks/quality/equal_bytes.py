@@ -7,123 +7,68 @@ processes may share the work. Delete a result to have it taken again.
 
 import argparse
 import contextlib
-import fcntl
 import io
 import itertools
 import json
-import random
 import shlex
-import statistics
 import sys
-import sysconfig
 import tempfile
-import zlib
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common.reporting import RESULTS, Row, publish, table
-from benchmarks.quality.settings import DDP, METHODS, OURS, WORKS, Work, flags_for
+from benchmarks.common.reporting import Row, publish, table
+from benchmarks.quality.settings import DDP, METHODS, OURS, WORKS, flags_for
+from benchmarks.quality.trials import (
+    LEGEND,
+    cell,
+    complete,
+    having,
+    kept_rows,
+    library_text,
+    mean,
+    parser_for,
+)
 from decentsgd.plotting import pyplot, save_figure
 
-KEPT = RESULTS / "quality"
-LIBRARY_BYTES = 8_000_000
 SHARES = (0.01, 0.0025)
 
 
-@dataclass(frozen=True)
-class Trial:
-    work: str
-    method: str
-    traffic: float
-    seed: int
-
-    @property
-    def flags(self) -> str:
-        return f"{flags_for(self.work, self.method, self.traffic)} --seed {self.seed}"
-
-    @property
-    def file(self) -> Path:
-        name = f"{self.work} {self.method} {self.traffic} {self.seed} {zlib.crc32(self.flags.encode()):08x}"
-        return KEPT / f"{name.replace(',', '').replace(' ', '_')}.json"
-
-    def result(self) -> Row | None:
-        text = self.file.read_text() if self.file.exists() else ""
-        return json.loads(text) if text else None
+def trial_for(work: str, method: str, traffic: float, seed: int, rate: float) -> Row:
+    traffic = 1.0 if method == DDP else traffic
+    flags = f"{flags_for(work, method, traffic, rate)} --seed {seed}"
+    return {"work": work, "method": method, "traffic": traffic, "seed": seed, "rate": rate, "flags": flags}
 
 
-def library_text() -> Path:
-    """Prose and source code that every Python has: its standard library without the tests, shuffled."""
-    path, root = KEPT / "library.txt", Path(sysconfig.get_path("stdlib"))
-    if not path.exists():
-        skipped = {"site-packages", "dist-packages", "test", "tests"}
-        files = sorted(file for file in root.rglob("*.py") if skipped.isdisjoint(file.parts))
-        random.Random(0).shuffle(files)
-        text = b"".join(map(Path.read_bytes, files))[:LIBRARY_BYTES]
-        path.write_text(text.decode(errors="ignore"), encoding="utf-8")
-    return path
-
-
-def train(trial: Trial, data_root: str | None) -> Row:
+def train(trial: Row, options: argparse.Namespace) -> Row:
     import torch
 
     from decentsgd import training
 
     torch.set_flush_denormal(True)  # the momentum of dead units would otherwise take most of the time
-    flags = shlex.split(trial.flags)
-    if "{library}" in flags:
-        flags[flags.index("{library}")] = str(library_text())
-    if data_root and "fashion-mnist" in flags:
-        flags += ["--data-root", data_root]
+    flags = [library_text() if flag == "{library}" else flag for flag in shlex.split(trial["flags"])]
+    if options.data_root and "fashion-mnist" in flags:
+        flags += ["--data-root", options.data_root]
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
-        if code := training.run([*flags, "--device", "cpu", "--out", folder]):
-            sys.exit(f"error: {trial} ended with exit code {code}")
+        if code := training.run([*flags, "--device", options.device, "--out", folder]):
+            sys.exit(f"error: {trial['flags']} ended with exit code {code}")
         last = json.loads((Path(folder) / "metrics.jsonl").read_text().splitlines()[-1])
         values = sum(tensor.numel() for tensor in torch.load(Path(folder) / "model.pt").values())
-    ring = 2 * (WORKS[trial.work].ranks - 1) * 4 * values * last["step"]
-    share = 1.0 if trial.method == DDP else last["bytes_sent"] / ring
+    ring = 2 * (WORKS[trial["work"]].ranks - 1) * 4 * values * last["step"]
+    share = 1.0 if trial["method"] == DDP else last["bytes_sent"] / ring
     settings = [line for line in printed.getvalue().splitlines() if line.startswith("settings")]
-    return vars(trial) | last | {"flags": trial.flags, "share": share, "settings": settings}
+    return last | {"share": share, "settings": settings}
 
 
-def complete(trial: Trial, data_root: str | None) -> None:
-    """Train, unless that is done or another process is at it."""
-    with trial.file.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return
-        if trial.result() is None:
-            file.write(json.dumps(row := train(trial, data_root)))
-            print(f"{trial}: {row[WORKS[trial.work].measure]:.3f} at {row['share']:.3%}", flush=True)
-
-
-def trials(works: list[str], methods: list[str], shares: list[float], seeds: list[int]) -> list[Trial]:
-    every = itertools.product(seeds, works, shares, methods)
-    return list(dict.fromkeys(Trial(w, m, 1.0 if m == DDP else t, seed) for seed, w, t, m in every))
-
-
-def kept_rows() -> list[Row]:
+def current_rows(seeds: list[int]) -> list[Row]:
     """Without those that were taken with other flags than today's."""
-    rows = [json.loads(text) for file in sorted(KEPT.glob("*.json")) if (text := file.read_text())]
-    named = [row for row in rows if row["work"] in WORKS and row["method"] in METHODS]
-    return [r for r in named if r["flags"] == Trial(r["work"], r["method"], r["traffic"], r["seed"]).flags]
-
-
-def having(rows: list[Row], **wanted: Any) -> list[Row]:
-    return [row for row in rows if wanted.items() <= row.items()]
-
-
-def mean(rows: list[Row], key: str) -> float:
-    return statistics.mean(row[key] for row in rows)
-
-
-def cell(rows: list[Row], work: Work) -> str:
-    if not rows:
-        return ""
-    values, digits = [row[work.measure] for row in rows], 2 if work.measure == "test_acc" else 3
-    spread = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):.{digits}f}{spread} ({len(values)}), {100 * mean(rows, 'share'):.3g} %"
+    rows = [row for row in kept_rows("equal_bytes") if row["work"] in WORKS and row["method"] in METHODS]
+    wanted = (trial_for(row["work"], row["method"], row["traffic"], row["seed"], 1.0) for row in rows)
+    return [
+        row
+        for row, trial in zip(rows, wanted, strict=True)
+        if having([row], **trial) and row["seed"] in seeds
+    ]
 
 
 def _usual_first(traffic: float) -> tuple[bool, float]:
@@ -137,7 +82,7 @@ def tables(rows: list[Row]) -> list[str]:
         works = [name for name in WORKS if having(at, work=name)]
         at += having(rows, method=DDP)
         lines = [
-            [method, *(cell(having(at, method=method, work=name), WORKS[name]) for name in works)]
+            [method, *(cell(having(at, method=method, work=name), WORKS[name].measure) for name in works)]
             for method in METHODS
             if having(at, method=method)
         ]
@@ -149,7 +94,7 @@ def picture(rows: list[Row]) -> Any:
     figure, panels = pyplot().subplots(1, 2, figsize=(10, 4.4), sharex=True, layout="constrained")
     for axes, name in zip(panels, ("images", "speeches"), strict=True):
         work = WORKS[name]
-        for method, marker in zip(METHODS, ".oosvD^P*", strict=True):
+        for method, marker in zip(METHODS, itertools.cycle(".ooXXsvD^P*")):
             own = having(rows, work=name, method=method)
             points = [having(own, traffic=traffic) for traffic in sorted({row["traffic"] for row in own})]
             x, y = [100 * mean(p, "share") for p in points], [mean(p, work.measure) for p in points]
@@ -169,24 +114,16 @@ def picture(rows: list[Row]) -> Any:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("--works", nargs="+", choices=WORKS, default=["images", "speeches", "library"])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--traffic", nargs="+", type=float, default=SHARES, help="shares of DDP's bytes")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="tuning used 100 and up")
-    parser.add_argument("--data-root", help="as for train")
-    parser.add_argument("--report", action="store_true", help="train nothing; show what is kept")
+    parser = parser_for(__doc__, WORKS, METHODS)
+    parser.set_defaults(works=["images", "speeches", "library"], traffic=SHARES)
     parser.add_argument("--picture", type=Path, help="draw quality against bytes into this file")
     options = parser.parse_args()
-    KEPT.mkdir(parents=True, exist_ok=True)
-    if not options.report:
-        for trial in trials(options.works, options.methods, options.traffic, options.seeds):
-            complete(trial, options.data_root)
-    rows = kept_rows()
-    legend = "A cell is the mean ± standard deviation, (the number of seeds), and the share of DDP's bytes."
-    publish("quality", "Quality at equal bytes", [legend, *tables(rows)], rows)
+    every = itertools.product(options.seeds, options.works, options.traffic, options.methods, options.rates)
+    for seed, work, traffic, method, rate in () if options.report else every:
+        trial = trial_for(work, method, traffic, seed, rate)
+        complete("equal_bytes", trial, partial(train, trial, options))
+    rows = current_rows(options.seeds)
+    publish("quality", "Quality at equal bytes", [LEGEND, *tables(rows)], rows)
     if options.picture:
         save_figure(picture(rows), options.picture)
 

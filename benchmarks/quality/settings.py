@@ -18,24 +18,29 @@ class Work:
     ranks: int = 8
 
 
-_SKEWED = "--dataset fashion-mnist --split dirichlet:0.1 --momentum 0.9 --steps 1400 --model accuracy:"
+_IMAGE_FLAGS = (
+    "--dataset fashion-mnist --momentum 0.9 --steps 1400 --model benchmarks.quality.models:small_mlp"
+)
+_SKEWED = f"{_IMAGE_FLAGS} --split dirichlet:0.1"
 _TEXT = "--task language --model gpt --optimizer adamw --weight-decay 0.01"
-_IMAGES = Work("skewed images, test accuracy in %", f"{_SKEWED}small_mlp", "test_acc", 0.06, 32)
+_IMAGES = Work("skewed images, test accuracy in %", _SKEWED, "test_acc", 0.06, 32)
 WORKS = {
     "images": _IMAGES,
     "speeches": Work("speeches, test loss", f"{_TEXT} --steps 1000", "test_loss", 0.003, 4),
     "library": Work(
         "Python's library, test loss", f"{_TEXT} --dataset {{library}} --steps 2000", "test_loss", 0.004, 4
     ),
-    "32-ranks": replace(_IMAGES, title="images, 32 ranks", ranks=32),
-    "wide": replace(_IMAGES, title="images, 512 hidden units", flags=f"{_SKEWED}wide_mlp"),
+    "iid": replace(_IMAGES, title="IID images, test accuracy in %", flags=_IMAGE_FLAGS),
 }
+WORKS |= {f"{n}-ranks": replace(_IMAGES, title=f"skewed images, {n} ranks", ranks=n) for n in (2, 32, 128)}
 
 DDP, OURS = "DDP", "decentsgd"
 METHODS = {
     DDP: "--algorithm allreduce",
-    OURS: "",
-    "decentsgd, overlapped": "--overlap",
+    OURS: "--overlap",
+    "decentsgd, blocking": "",
+    "decentsgd, gossip": "--overlap --algorithm mix",
+    "decentsgd, gossip on a ring": "--overlap --graph ring",
     "plain bf16 gossip": "--schedule one-peer --wire bf16",
     "local SGD": "--algorithm local-sgd",
     "DiLoCo": "--algorithm diloco",
@@ -65,16 +70,15 @@ _BEST: dict[str, dict[str, list[Setting]]] = {
         "PowerSGD": [(4 / 3, {"rank": 4})] * 2,
     },
 }
-_BEST["32-ranks"] = _BEST["wide"] = _BEST["images"]
 _BEST["library"] = {method: [(1, own) for _, own in both] for method, both in _BEST["speeches"].items()}
 
 
 def setting(work: str, method: str, traffic: float) -> Setting:
     """The one that was tuned at the nearer share."""
-    return _BEST[work].get(method, [(1, {})] * 2)[traffic < 0.005]
+    return _BEST.get(work, _BEST["images"]).get(method, [(1, {})] * 2)[traffic < 0.005]
 
 
-def flags_for(name: str, method: str, traffic: float) -> str:
+def flags_for(name: str, method: str, traffic: float, rate: float = 1.0) -> str:
     work, (factor, options) = WORKS[name], setting(name, method, traffic)
     ranks, batch, spending = work.ranks, work.batch, f"--traffic {traffic:g}"
     if method == DDP:  # which virtual ranks cannot run; one rank with all the batches takes the same steps
@@ -82,5 +86,5 @@ def flags_for(name: str, method: str, traffic: float) -> str:
     elif "bf16" in METHODS[method]:  # a round is half a model, and a ring all-reduce 2 (n - 1) / n models
         spending = f"--budget {traffic * 4 * (ranks - 1) / ranks:.4g}"
     own = " ".join(f"--algorithm-option {key}={value}" for key, value in options.items())
-    run = f"--virtual {ranks} --batch-size {batch} --lr {work.lr * factor:.4g} --lr-schedule cosine"
+    run = f"--virtual {ranks} --batch-size {batch} --lr {work.lr * factor * rate:.4g} --lr-schedule cosine"
     return " ".join(filter(None, [work.flags, run, METHODS[method], spending, own]))

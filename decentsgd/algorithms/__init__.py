@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from decentsgd.algorithms.gradient_tracking import GradientTracking
     from decentsgd.algorithms.leader import Leader
     from decentsgd.algorithms.local_sgd import LocalSGD
+    from decentsgd.algorithms.mean import Mean
     from decentsgd.algorithms.mix import Mix
     from decentsgd.algorithms.neighbours import Neighbours
     from decentsgd.algorithms.outer import Outer
@@ -34,6 +35,7 @@ __all__ = [
     "GradientTracking",
     "Leader",
     "LocalSGD",
+    "Mean",
     "Mix",
     "Neighbours",
     "Outer",

@@ -34,6 +34,7 @@ RULES = {
     ),
     "exact-diffusion": Entry("exact_diffusion", "ExactDiffusion", "exact diffusion", schedule="metropolis"),
     "relay": Entry("relay", "Relay", "RelaySGD", schedule="spanning-tree"),
+    "mean": Entry("mean", "Mean", "mean", gossips=False),
     "allreduce": Entry("local_sgd", "AllReduce", "all-reduce", gossips=False),
     "ring-allreduce": Entry("local_sgd", "RingAllReduce", "ring all-reduce", gossips=False),
     "local-sgd": Entry("local_sgd", "LocalSGD", "local SGD", gossips=False),
@@ -45,7 +46,7 @@ RULES = {
 
 def usual_algorithm(traffic: float | None, wire: str | None, asks_for_gossip: bool) -> str:
     """The rule when none is named. `asks_for_gossip`: a graph, or another option of gossip, was given."""
-    return "mix"
+    return "mean" if traffic and not asks_for_gossip else "mix"
 
 
 def build(name: str, /, **options: Any) -> Algorithm:

@@ -92,7 +92,9 @@ class Resumption:
     def _checked(self, state: Any) -> State:
         state = saving.readable(state)
         rule, saved = self._plan.rule, state["options"]["algorithm"]
-        if not (identity.matches(rule, saved) or state.get("replaced")):
+        # Giving or dropping `traffic` switches between these two, and neither has a state that must be kept.
+        switched = all(each.partition("(")[0] in ("Mix", "Mean") for each in (saved, identity.describe(rule)))
+        if not (identity.matches(rule, saved) or switched or state.get("replaced")):
             raise InputError(
                 f"the state was saved with algorithm {saved}, but this Gossip has {identity.describe(rule)}; "
                 "to change the rule, load each rank's model and start a Gossip with broadcast=False"

@@ -61,9 +61,10 @@ def differences(options: Options, found: Checkpoint) -> dict[str, Any]:
     now = options.record()
     # An option that a later version added was not in use when the checkpoint was written.
     before = now | {name: Options().record()[name] for name in options.given} | found.manifest.options
-    if _traffic_chose_gossip(before) and not options.gossips and "algorithm" not in options.given:
+    if _method_follows_traffic(before, options):
         before |= {name: now[name] for name in ("algorithm", "graph", "schedule", "asynchronous")}
-        before["overlap"] = before["overlap"] or None
+        if not (before["overlap"] or now["overlap"]):  # off is False under gossip, and None under the mean
+            before["overlap"] = now["overlap"]
     free = set(having(FREE))
     if not found.is_exact:
         free.remove("graph")  # otherwise `check_inputs` sees to it that it has only moved
@@ -73,9 +74,10 @@ def differences(options: Options, found: Checkpoint) -> dict[str, Any]:
     return changed if found.is_exact else {"ranks": len(found.holders)} | changed
 
 
-def _traffic_chose_gossip(stored: dict[str, Any]) -> bool:
-    """Up to 0.2.0 it did so on the complete graph too. Such a run goes on under what it chooses now."""
-    return bool(stored["traffic"]) and (stored["algorithm"], stored["graph"]) == ("mix", "complete")
+def _method_follows_traffic(stored: dict[str, Any], options: Options) -> bool:
+    """Where no method or graph is named, `--traffic` decides between the mean and gossip, also on resume."""
+    methods = {(stored["algorithm"], stored["graph"]), (options.algorithm, options.record()["graph"])}
+    return methods == {("mix", "complete"), ("mean", None)} and "algorithm" not in options.given
 
 
 def has_finished(options: Options, stored: Manifest) -> bool:
@@ -175,7 +177,7 @@ def _shown(value: Any) -> str:
 def check_inputs(inputs: dict[str, str], found: Checkpoint) -> None:
     # Another number of ranks may need another graph.
     flags = {"data": "--data-root or --dataset"} | (
-        {"graph": "--graph"} if found.is_exact and "graph" in inputs else {}
+        {"graph": "--graph"} if found.is_exact and "graph" in inputs.keys() & found.manifest.inputs else {}
     )
     for name, culprit in flags.items():
         if inputs.get(name) != (before := found.manifest.inputs.get(name)):
