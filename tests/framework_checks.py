@@ -239,7 +239,6 @@ def trainer_stops_early_ends_with_the_best_and_goes_on_from_it(out):
         def on_save(self, args, state, control, **_):
             if (world.rank, state.global_step) == (0, 6):
                 shutil.rmtree(own / "checkpoint-2")
-                state.best_model_checkpoint = None
 
     best = {"load_best_model_at_end": True, "save_strategy": "steps", "eval_strategy": "steps"}
     own, starts = out / str(world.rank), []
@@ -267,6 +266,42 @@ def trainer_stops_early_ends_with_the_best_and_goes_on_from_it(out):
     if world.rank == 0:  # after training, this needs no other rank
         trainer.save_model(out / "saved")
         same(weights(type(model).from_pretrained(out / "saved")), weights(model))
+
+
+def trainer_evaluates_and_ends_with_one_model_of_a_schedule_free_optimizer(out):
+    class ScheduleFree(torch.optim.Optimizer):
+        """It steps z, and trains halfway between z and x, the average of z over time. It evaluates at x."""
+
+        def __init__(self, parameters):
+            super().__init__(parameters, {"lr": 0.1})
+            self.parameters, self.training = self.param_groups[0]["params"], True
+
+        def step(self, closure=None):
+            for y in self.parameters:
+                z = self.state[y].setdefault("z", y.data.clone())
+                x = (2 * y.data - z).lerp(z.sub_(0.1 * y.grad), 0.3)
+                y.data.copy_((x + z) / 2)
+
+        def train(self, training=True):
+            for each in self.parameters if training != self.training else ():
+                each.data.lerp_(self.state[each]["z"], 0.5 if training else -1)
+            self.training = training
+
+        def eval(self):
+            self.train(False)
+
+    job, model, reference = Job(out, {"budget": 0.5}, epochs=1, saves=True), Net(), Net()
+    job.optimizers = lambda model: (
+        optimizer := ScheduleFree(model.parameters()),
+        torch.optim.lr_scheduler.ConstantLR(optimizer),
+    )
+    HF.run(job, model)
+    optimizers = job.optimizers(reference)
+    job.optimizers = lambda _: optimizers
+    plain(job, reference, model.batches)
+    optimizers[0].eval()
+    close(model.evaluated[3], weights(reference))
+    close(on_all_ranks(model), weights(reference))
 
 
 def trainer_sends_only_the_adapters(out):
@@ -498,8 +533,7 @@ def refuses_by_name(out):
         LIGHTNING.run(Job(out, more=more), Net())
 
     net, synced = Net(), nn.SyncBatchNorm(2)
-    sgd, free = torch.optim.SGD(net.parameters()), torch.optim.SGD(net.parameters())
-    free.eval = lambda: None
+    sgd = torch.optim.SGD(net.parameters())
     cases = {
         "deepspeed cannot": lambda: trainer(deepspeed="config.json"),
         "fsdp cannot": lambda: trainer(fsdp=True),
@@ -518,7 +552,6 @@ def refuses_by_name(out):
             own := Net(), torch.optim.SGD(own.parameters())
         ).prepare(net, sgd),
         "SyncBatchNorm": lambda: prepared(synced, torch.optim.SGD(synced.parameters())),
-        "schedule-free": lambda: prepared(net, free),
         "dispatch_batches": lambda: prepared(
             net, sgd, dataloader_config=DataLoaderConfiguration(dispatch_batches=True)
         ),

@@ -16,7 +16,7 @@ from decentsgd.errors import InputError
 from decentsgd.integrations._shared import accelerators, disks, launching, needing, own_state, streams
 from decentsgd.integrations._shared.rank_files import RankFiles, on_every_rank
 from decentsgd.integrations._shared.refusing import checked_options, refuse, require_independent
-from decentsgd.integrations._shared.replica import Replica
+from decentsgd.integrations._shared.replica import Replica, held
 
 with needing("accelerate"):
     from accelerate import Accelerator, PartialState
@@ -76,11 +76,10 @@ class _Rounds:
 
     def add(self, optimizer: Any) -> bool:
         """Follow it in place of those that held its parameters. Returns whether any are the model's."""
-        held = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        if held := held.intersection(map(id, self._replica.model.parameters())):
-            self._held = {other: its for other, its in self._held.items() if its.isdisjoint(held)}
-            self._held[optimizer] = held
-        return bool(held)
+        if ids := held(optimizer, self._replica.model):
+            self._held = {other: its for other, its in self._held.items() if its.isdisjoint(ids)}
+            self._held[optimizer] = ids
+        return bool(ids)
 
     def note(self, optimizer: Any) -> None:
         if optimizer in self._held or self.add(optimizer):

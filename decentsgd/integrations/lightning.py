@@ -20,7 +20,7 @@ from decentsgd.gossip import Gossip
 from decentsgd.integrations._shared import launching, needing
 from decentsgd.integrations._shared.generators import Generators
 from decentsgd.integrations._shared.refusing import EVERY_STEP, checked_options, refuse
-from decentsgd.integrations._shared.replica import Replica
+from decentsgd.integrations._shared.replica import Replica, held
 
 with needing("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -248,8 +248,7 @@ class _Updates:
 
     def _note_if_ours(self, optimizer: Optimizer, *_: Any) -> None:
         assert self._module is not None
-        held = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        self._stepped |= not held.isdisjoint(map(id, self._module.parameters()))
+        self._stepped |= bool(held(optimizer, self._module))
 
     def _take_sample(self) -> Tensor:
         assert self._module is not None

@@ -179,6 +179,9 @@ class GossipTrainer(Trainer):
     def _load_best_model(self) -> None:
         self._running.finish()  # first, or what is in flight would land on the best model
         self._has_best = Path(str(self.state.best_model_checkpoint)).is_dir()
+        if not self._has_best:  # it comes from another rank when training ends
+            self.state.best_model_checkpoint = None
+            return
         super()._load_best_model()
         self._until_the_end.enter_context(self._writing())  # Trainer may now delete the other checkpoints
 

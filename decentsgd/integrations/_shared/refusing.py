@@ -32,7 +32,7 @@ def checked_options(options: Any) -> dict[str, Any]:
 
 
 def require_independent(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    """Refuse a model or an optimizer that works across ranks, or that keeps a second model."""
+    """Refuse a model or an optimizer that works across ranks."""
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
             raise refuse("DistributedDataParallel", EVERY_STEP, "give the model itself")
@@ -41,9 +41,5 @@ def require_independent(model: nn.Module, optimizers: Sequence[Optimizer]) -> No
     if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
         raise refuse("a sharded model (FSDP or tensor parallelism)", WHOLE_MODEL, "load it unsharded")
     for optimizer in optimizers:
-        name = type(optimizer).__name__
         if hasattr(optimizer, "consolidate_state_dict"):
-            raise refuse(name, WHOLE_MODEL, "use a plain optimizer")
-        if hasattr(optimizer, "eval"):
-            reason = "a schedule-free optimizer swaps in weights of its own, which gossip would not mix"
-            raise refuse(name, reason, "use a plain optimizer")
+            raise refuse(type(optimizer).__name__, WHOLE_MODEL, "use a plain optimizer")

@@ -14,7 +14,7 @@ from decentsgd.comm.channel import Channel
 from decentsgd.comm.group import TIMEOUT_S
 from decentsgd.engine import averaging
 from decentsgd.engine.layout import trainable
-from decentsgd.engine.optimizers import checked_optimizers
+from decentsgd.engine.optimizers import checked_optimizers, held_by
 from decentsgd.errors import InputError
 from decentsgd.gossip import Gossip
 from decentsgd.integrations._shared.refusing import require_independent
@@ -35,7 +35,8 @@ class Replica:
         options: Mapping[str, Any],
         **parts: Any,
     ) -> None:
-        first = checked_optimizers(list(optimizers()), model)
+        # Gossip finds by itself an optimizer that steps master copies of the parameters.
+        first = checked_optimizers([each for each in optimizers() if held(each, model)], model)
         require_independent(model, first)
         everyone = attach()
         for name in ("group", "comm"):
@@ -151,6 +152,11 @@ class Replica:
         mine = sum(now.values()) if now.keys() == self._common.keys() and now != self._common else None
         heard = set(self.channel.gather(mine, "to average the model", self.channel.patience).values())
         return None not in heard and len(heard) > 1
+
+
+def held(optimizer: Optimizer, model: nn.Module) -> set[int]:
+    """The ids of the model's parameters that the optimizer holds."""
+    return set(map(id, held_by(optimizer))).intersection(map(id, model.parameters()))
 
 
 def sums(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, float]:
