@@ -90,25 +90,32 @@ def test_the_closing_fence_is_switched_off_only_under_fault_tolerance():
 
 TRAFFIC = """
 import os, signal, sys, torch, decentsgd
-world = decentsgd.init(device="cpu")
-model = torch.nn.Linear(100, 100, bias=False)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.03)
-with decentsgd.Gossip(model, optimizer=optimizer, traffic=0.03, overlap=True, survive=True) as gossip:
-    for step in range(900):
-        if (world.rank, step) == (0, 150):
-            os.kill(os.getpid(), signal.SIGKILL)
-        model.weight.grad = model.weight.detach() - world.rank
+from decentsgd.algorithms import DiLoCo
+world, runs = decentsgd.init(device="cpu"), []
+for algorithm in (None, "mix", DiLoCo(momentum=0.5, bits=4), "local-sgd"):
+    model = torch.nn.Linear(100, 100, bias=False)
+    gossip = decentsgd.Gossip(model, algorithm=algorithm, traffic=0.03, overlap=True, survive=True)
+    runs.append((model, torch.optim.SGD(model.parameters(), lr=0.03), gossip))
+for step in range(600):
+    if (world.rank, step) == (0, 150):
+        os.kill(os.getpid(), signal.SIGKILL)
+    for model, optimizer, gossip in runs:
+        model.weight.grad, before = model.weight.detach() - world.rank, gossip.bytes_sent
         optimizer.step()
         gossip.step()
+        assert gossip.bytes_sent >= before
+for model, _, gossip in runs:
     gossip.average()
-sys.stdout.write(f"{model.weight.mean().item()}\\n")
+    gossip.close()
+    sys.stdout.write(f"{model.weight.mean().item()}\\n")
 """
 
 
-def test_traffic_goes_on_to_the_survivors_optimum():
+def test_each_method_tells_of_a_death_and_goes_on_to_the_survivors_optimum():
     """Without new centring, the dead rank's drift correction would hold the others at 1.5."""
     job = mpirun(4, "-c", TRAFFIC, ulfm=True)
-    assert list(map(float, job.stdout.split())) == pytest.approx([2] * 3, abs=0.02), job.stderr
+    assert list(map(float, job.stdout.split())) == pytest.approx([2] * 12, abs=0.02), job.stderr
+    assert job.stderr.count("rank 0 died; training goes on from step") == 4
 
 
 def test_a_death_during_start_up_is_told_in_one_line():
