@@ -32,7 +32,7 @@ def push(t, ranks=RANKS):
 def add(module, change):
     with torch.no_grad():
         for p, part in zip(module, np.split(change, [ROWS * COLUMNS]), strict=True):
-            p += torch.from_numpy(part).view_as(p).to(p)
+            p += torch.from_numpy(part).view(p.shape).to(p)
 
 
 def short(x):

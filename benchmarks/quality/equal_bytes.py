@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common.reporting import Row, publish, table
-from benchmarks.quality.settings import DDP, METHODS, OURS, WORKS, flags_for
+from benchmarks.quality.settings import DDP, METHODS, ON_COMPLETE_GRAPH, OURS, WORKS, flags_for
 from benchmarks.quality.trials import (
     LEGEND,
     cell,
@@ -94,7 +94,7 @@ def picture(rows: list[Row]) -> Any:
     figure, panels = pyplot().subplots(1, 2, figsize=(10, 4.4), sharex=True, layout="constrained")
     for axes, name in zip(panels, ("images", "speeches"), strict=True):
         work = WORKS[name]
-        for method, marker in zip(METHODS, itertools.cycle(".ooXXsvD^P*")):
+        for method, marker in zip(ON_COMPLETE_GRAPH, ".ooXsvD^P*", strict=True):
             own = having(rows, work=name, method=method)
             points = [having(own, traffic=traffic) for traffic in sorted({row["traffic"] for row in own})]
             x, y = [100 * mean(p, "share") for p in points], [mean(p, work.measure) for p in points]

@@ -52,7 +52,6 @@ WORKS = {
 METHODS = {
     "DDP": None,
     "decentsgd": {},
-    "decentsgd on a ring": {"graph": "ring"},
     "only the final average": {"budget": 0, "traffic": None, "overlap": False},
 }
 METHODS |= {f"{name}, Muon": METHODS[name] for name in ("DDP", "decentsgd")}

@@ -40,7 +40,6 @@ METHODS = {
     OURS: "--overlap",
     "decentsgd, blocking": "",
     "decentsgd, gossip": "--overlap --algorithm mix",
-    "decentsgd, gossip on a ring": "--overlap --graph ring",
     "plain bf16 gossip": "--schedule one-peer --wire bf16",
     "local SGD": "--algorithm local-sgd",
     "DiLoCo": "--algorithm diloco",
@@ -48,6 +47,10 @@ METHODS = {
     "SparseLoCo": "--algorithm sparseloco",
     "PowerSGD": "--algorithm powersgd",
 }
+ON_COMPLETE_GRAPH = tuple(METHODS)
+for _graph in ("ring", "graph0"):
+    METHODS[f"gossip on {_graph}"] = f"--overlap --graph {_graph}"
+    METHODS[f"tree on {_graph}"] = f"--overlap --algorithm mean --algorithm-option graph={_graph}"
 
 #: By work and method: a factor on DDP's rate and the method's options, at a traffic of 0.01 and of 0.0025.
 Setting = tuple[float, dict[str, Any]]
