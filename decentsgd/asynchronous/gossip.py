@@ -246,7 +246,10 @@ class AsyncGossip:
         shadow.trained.update(state["parameters"])
         shadow.take_not_finite()
         shadow.mixer.bytes_sent = max(shadow.mixer.bytes_sent, state["bytes_sent"])
-        self._threads.steps[:] = state["steps"]
+        self._set_steps(state["steps"], what)
+
+    def _set_steps(self, steps: int | list[int], what: str) -> None:
+        self._threads.steps[:] = steps
         self._channel.barrier(what)  # or a rank that steps could hear of the old counts
 
     def _report_checks(self) -> None:
