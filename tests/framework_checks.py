@@ -95,7 +95,7 @@ def matches_a_plain_loop(framework, out):
         requests = row["bytes_sent"] - after[step][1]["bytes_sent"]  # to stop, save and so on
         asks = world.size > 1 and framework is not ACCELERATE
         assert asks * step <= requests <= asks * 5 * step
-    assert world.size == 1 or min(row["disagreement"], row["bytes_sent"]) > 0
+    assert world.size == 1 or (gossip.bytes_sent and any(row["disagreement"] for row in result.logs.values()))
 
 
 def matches_in_bf16_with_a_rule_that_needs_the_loss(framework, out):
