@@ -16,7 +16,7 @@ from decentsgd.engine.masters import MasterWeights
 from decentsgd.engine.nodes import Nodes
 from decentsgd.engine.plan import Plan
 from decentsgd.engine.planner import require_stable_momentum
-from decentsgd.engine.sketch import sketch
+from decentsgd.engine.sketch import sketched
 from decentsgd.engine.sliced_model import SlicedModel, plain_tensors
 from decentsgd.engine.slices import Slice
 
@@ -97,7 +97,7 @@ class Engine:
         with model.current(), model.counting() if counts else nullcontext():
             for stripe in sorted({part.stripe for part in model.slices}):
                 values = [part.of(model.buffers) for part in model.slices if part.stripe == stripe]
-                values = values if exact else [sketch(values)]
+                values = values if exact else sketched(values)
                 mine += averaging.distance(values, nodes.channel, nodes.carriers(stripe))
         totals = nodes.channel.gather(mine, averaging.MEASURING)
         return sum(totals.values()) / (nodes.count if nodes.place() else len(totals))

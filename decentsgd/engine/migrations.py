@@ -10,7 +10,7 @@ def to_version_2(state: dict[str, Any]) -> dict[str, Any]:
     """Version 1 had two forms of what is in flight, and its `traffic` scaled the learning rate."""
     options = dict(state["options"])
     wire = options.pop("wire_dtype", "None")
-    whole = {"step": state["steps"] - 1, "rounds": 1, "rates": [], "before": None}
+    whole: dict[str, Any] = {"step": state["steps"] - 1, "rounds": 1, "rates": [], "before": None}
     flights = [whole | {"slice": k, "values": each} for k, each in enumerate(state.get("correction") or ())]
     flights += [
         each | {"before": each["snapshot"], "values": each["mixed"]} for each in state.get("flights", ())

@@ -9,7 +9,12 @@ _WIDTH = 509  # a prime, so that no weight matrix's columns line up with it
 _ROWS = 4096  # at a time
 
 
-def sketch(tensors: Iterable[Tensor]) -> Tensor:
+def sketched(tensors: list[Tensor]) -> list[Tensor]:
+    """What to send in place of these tensors: themselves, if that is no more than their sketch."""
+    return tensors if sum(each.nbytes for each in tensors) <= 8 * _WIDTH else [_sketch(tensors)]
+
+
+def _sketch(tensors: Iterable[Tensor]) -> Tensor:
     """The values in rows, added up with random signs that all ranks share.
 
     That keeps squared distances to about 6 %, and exactly where the values fill less than one row.
