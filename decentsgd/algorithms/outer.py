@@ -13,6 +13,8 @@ from decentsgd.algorithms.step import Step
 from decentsgd.algorithms.wrapper import Wrapper
 from decentsgd.errors import InputError
 
+_BLOCK = 1024
+
 
 @dataclass(frozen=True)
 class Outer:
@@ -44,11 +46,36 @@ class Outer:
         if not (isinstance(self.warmup, Integral) and self.warmup >= 0):
             raise InputError(f"the outer step's warmup must be a whole number of steps, not {self.warmup!r}")
 
+    def momentum_after(self, steps: int) -> float:
+        return self.momentum * steps / self.warmup if steps < self.warmup else self.momentum
+
     def step_(self, theta: Tensor, m: Tensor, delta: Tensor, steps: int) -> Tensor:
         """Move θ and m, after so many steps of training, and return θ. It overwrites Δ."""
-        momentum = self.momentum * steps / self.warmup if steps < self.warmup else self.momentum
+        momentum = self.momentum_after(steps)
         m.mul_(momentum).add_(delta)
         return theta.sub_(delta.add_(m, alpha=momentum), alpha=self.lr)
+
+
+class CappedOuter(Outer):
+    """The momentum only steers: in each block of values, the step is no longer than Δ.
+
+    So it leaves the effective learning rate as it is, and stops when the optimizer does.
+    """
+
+    def step_(self, theta: Tensor, m: Tensor, delta: Tensor, steps: int) -> Tensor:
+        momentum = self.momentum_after(steps)
+        whole = len(delta) // _BLOCK * _BLOCK
+        for where, width in ((slice(whole), _BLOCK), (slice(whole, None), len(delta) - whole)):
+            if width:
+                way, memory = delta[where].view(-1, width), m[where].view(-1, width)
+                most = _lengths(way)
+                way.add_(memory.mul_(momentum).add_(way), alpha=momentum)
+                way.mul_((most / (_lengths(way) + 1e-30)).clamp_(max=self.lr))
+        return theta.sub_(delta)
+
+
+def _lengths(rows: Tensor) -> Tensor:
+    return rows.norm(dim=1, keepdim=True, dtype=torch.promote_types(rows.dtype, torch.float32))
 
 
 class WithOuter(Wrapper):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from decentsgd.algorithms.outer import CappedOuter
 from decentsgd.engine.plan import Plan
 from decentsgd.exchange.wires import build_wire
 from decentsgd.graph_manager import Round, Schedule
@@ -108,7 +109,11 @@ class _Learners:
             return x
         delta = self._theta - x
         self._m = outer.momentum * self._m + delta
-        self._theta = self._theta - outer.lr * (delta + outer.momentum * self._m)
+        way = outer.lr * (delta + outer.momentum * self._m)
+        if isinstance(outer, CappedOuter):
+            most, length = np.linalg.norm([delta, way], axis=2, keepdims=True)
+            way *= np.minimum(1, most / (length + 1e-300))
+        self._theta = self._theta - way
         return self._theta
 
 

@@ -1,7 +1,8 @@
 """How gossip spends a given share of DDP's bytes.
 
 Talking often with few bits beats talking rarely with many, so the wire is the widest that can still afford a
-message in most steps, down to two bits. Drift correction then makes up for some of what rare mixing loses.
+message in most steps, down to two bits. Drift correction, and an outer step whose momentum only steers, then
+make up for some of what rare mixing loses.
 """
 
 from collections import Counter
@@ -10,6 +11,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from decentsgd.algorithms.outer import CappedOuter
 from decentsgd.engine.layout import Slot, lay_out
 from decentsgd.engine.plan import Plan
 from decentsgd.engine.sharding import local
@@ -21,6 +23,7 @@ from decentsgd.graph_manager import Schedule
 from decentsgd.graph_manager.analysis.pace import messages_per_step, steps_between_talks
 from decentsgd.graph_manager.schedules.link_aware import LinkAware, Message
 
+_OUTER = CappedOuter(1.0, 0.8, warmup=300)
 _DRIFT = 0.05
 _OUTER_STEPS = 14  # an outer step wants about this many steps to look back on
 #: From the widest. A few bits find only part of a difference, so the weights on it are raised.
@@ -51,7 +54,7 @@ class TrafficPlanner:
         free = may_set_budget and given.budget is None
         wires = [given.wire] if given.wire else self._wires(given.fitted_to(full), full, allowed, free)
         plans: dict[str | None, tuple[Plan, Schedule]] = {}
-        for caution in range(4):
+        for caution in range(5):
             for wire in wires:
                 if wire not in plans:
                     plans[wire] = self._within(replace(given, wire=wire), full, allowed if free else None)
@@ -60,7 +63,7 @@ class TrafficPlanner:
                 if is_stable(replace(plan, drift=1.5 * (plan.drift or 0)), plans[wire][1], self._qgm, True):
                     return plan, plans[wire][1]
         if given.outer or given.drift:  # set by hand, so it gets a warning
-            return self._accelerated(*plans[wires[0]], 3), plans[wires[0]][1]
+            return self._accelerated(*plans[wires[0]], 4), plans[wires[0]][1]
         cause = "quasi-global momentum drives the ranks apart when they mix this rarely"
         raise InputError(
             f"traffic={given.traffic:g} has no stable setting: "
@@ -113,14 +116,16 @@ class TrafficPlanner:
         return replace(plan, budget=budget), schedule
 
     def _accelerated(self, plan: Plan, schedule: Schedule, caution: int) -> Plan:
-        """Each step of `caution` gives something up: the raised weights, most of the drift gain, then all."""
-        drift = plan.drift
-        if drift is None and plan.rule.keeps_mean and caution < 3 and (schedule.size or 1) > 1:
-            drift = _DRIFT if caution < 2 else _DRIFT / 4
+        """`caution` gives up in turn the outer step, the raised weights, most of the drift gain, and all."""
+        drift, rare = plan.drift, messages_per_step(schedule) < _OFTEN_ENOUGH / 2
+        if drift is None and plan.rule.keeps_mean and caution < 4 and (schedule.size or 1) > 1:
+            drift = _DRIFT if caution < 3 else _DRIFT / 4
         return replace(
             plan,
             drift=drift,
-            relaxation=1.0 if caution else _RELAXATION.get(plan.wire, 1.0),
+            outer=plan.outer
+            or (_OUTER if rare and not caution and not self._qgm and schedule.size != 1 else None),
+            relaxation=1.0 if caution > 1 else _RELAXATION.get(plan.wire, 1.0),
             outer_steps=_OUTER_STEPS,
         ).fitted_to(schedule)
 
@@ -152,7 +157,8 @@ def summary(plan: Plan, schedule: Schedule, share: float) -> str:
     if outer := plan.outer:
         period = f"{outer.every} steps" if outer.every else f"{plan.cycle} rounds"
         momentum = f"{outer.momentum:g}" + f" (reached in step {outer.warmup})" * bool(outer.warmup)
-        parts.append(f"an outer step every {period} with lr {outer.lr:g} and momentum {momentum}")
+        length = "a capped length" if isinstance(outer, CappedOuter) else f"lr {outer.lr:g}"
+        parts.append(f"an outer step every {period} with {length} and momentum {momentum}")
     parts.append(f"drift gain {plan.drift or 0:g}")
     if plan.relaxation != 1:
         parts.append(f"mixing weights times {plan.relaxation:g}")

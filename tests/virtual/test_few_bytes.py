@@ -11,6 +11,7 @@ from torch import nn
 import dense
 from decentsgd import Gossip, InputError, simulate
 from decentsgd.algorithms import Outer
+from decentsgd.algorithms.outer import CappedOuter
 from decentsgd.codecs.lattice import Rotated
 from decentsgd.graph_manager import Round, Schedule
 from decentsgd.optim import QGM
@@ -53,7 +54,11 @@ def reference(schedule, ranks, steps, length, columns, lead=0, delay=0, outer=No
         if outer and now > period:
             mu = np.interp(t + 1, [0, outer.warmup], [0, outer.momentum])
             m = mu * m + theta - Y
-            theta = Y = theta - outer.lr * (theta - Y + mu * m)
+            way = outer.lr * (theta - Y + mu * m)
+            if isinstance(outer, CappedOuter):
+                most, length_ = np.linalg.norm(np.reshape([theta - Y, way], (2, ranks, -1, 1024)), axis=3)
+                way *= np.minimum(1, most / (length_ + 1e-30)).repeat(1024, axis=1)
+            theta = Y = theta - way
             period = now
         if delay and rounds:
             pending = t + delay, Y - X, learnt
@@ -65,6 +70,7 @@ def reference(schedule, ranks, steps, length, columns, lead=0, delay=0, outer=No
 PARTS = [
     {"outer": Outer(0.7, 0.6, warmup=12)},
     {"outer": Outer(0.9, 0.3, every=5)},
+    {"outer": CappedOuter(1.0, 0.8, warmup=6)},
     {"drift": 0.1},
     {"outer": Outer(0.7, 0.5), "drift": 0.1},
 ]

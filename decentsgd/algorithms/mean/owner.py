@@ -6,7 +6,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from decentsgd.algorithms.mean.tiles import Tile, energies, per_block, per_tile
+from decentsgd.algorithms.mean.tiles import LARGEST, Tile, energies, per_block
 from decentsgd.codecs.hadamard import BLOCK
 from decentsgd.comm import devices
 
@@ -34,21 +34,22 @@ def outer_step(
     not evened overshoots sooner, so its length is √r ‖q̄‖. Where the ranks agree, the step is q̄ itself and
     the momentum is forgotten.
     """
-    momentum = mean.add(momentum, alpha=mu)
-    direction = mean.add(momentum, alpha=mu)
-    evened = _evened(direction, tiles)
-    of_mean, of_direction = energies(mean, tiles), energies(direction, tiles) + _TINY
-    kept = per_tile(torch.linalg.vecdot(direction, evened), tiles) / of_direction  # their cosine
+    of_mean, old = energies(mean, tiles), momentum
+    momentum = mean.add(old, alpha=mu).to(old.dtype)
+    evened = mean.mul(1 + mu).add_(old, alpha=mu * mu)  # s, which is not kept, to save memory
+    of_direction = energies(evened, tiles) + _TINY
+    cosine = _even_tiles_(evened, tiles)
 
     r = ((energy + _TINY) / (of_mean + _TINY)).clamp(1, ranks).sqrt()
     rho = ((ranks / r.square() - 1) / (ranks - 1)).clamp(min=0)
     r = r.pow(devices.upload(torch.tensor([1 if t.evened else 0.5 for t in tiles], device="cpu"), r.device))
-    a = torch.maximum(rho**3, (_LEAST_PROGRESS - r * kept) / (1 - kept).clamp(min=1e-3))
+    a = torch.maximum(rho**3, (_LEAST_PROGRESS - r * cosine) / (1 - cosine).clamp(min=1e-3))
     agreed = rho > _AGREED
     weights = torch.stack([a, r - a]) * ((of_mean / of_direction).sqrt() * ~agreed)
     on_plain, on_evened, on_mean = per_block(torch.cat([weights, agreed[None]]), tiles)
-    step = mean.mul_(on_mean).addcmul_(direction, on_plain).addcmul_(evened, on_evened)
-    return step, momentum.mul_(1 - on_mean), agreed
+    step = mean.mul_(on_mean + (1 + mu) * on_plain).addcmul_(evened, on_evened)
+    step.addcmul_(evened.copy_(old), mu * mu * on_plain)
+    return step, momentum.masked_fill_(on_mean.bool(), 0), agreed
 
 
 def even(matrices: Tensor) -> Tensor:
@@ -65,13 +66,19 @@ def even(matrices: Tensor) -> Tensor:
     return x.mul_(norm / (x.norm(dim=(1, 2), keepdim=True) + _TINY))
 
 
-def _evened(blocks: Tensor, tiles: Sequence[Tile]) -> Tensor:
-    blocks, start = blocks.clone(), 0
+def _even_tiles_(blocks: Tensor, tiles: Sequence[Tile]) -> Tensor:
+    """Returns each tile's cosine with what it was. Tiles of one shape are evened together."""
+    start, cosines = 0, []
     for (evened, shape), group in groupby(tiles, key=lambda tile: (tile.evened, tile.shape)):
         alike = list(group)
         stride = alike[0].blocks * BLOCK
-        if evened:
-            matrices = blocks.as_strided((len(alike), *shape), (stride, shape[1], 1), start)
-            matrices.copy_(even(matrices))
+        matrices = blocks.as_strided((len(alike), *shape), (stride, shape[1], 1), start)
         start += len(alike) * stride
-    return blocks
+        if not evened:
+            cosines.append(blocks.new_ones(len(alike)))
+            continue
+        for batch in matrices.split(max(1, LARGEST // stride) if blocks.is_cpu else len(alike)):
+            result = even(batch)
+            cosines.append((result * batch).sum((1, 2)) / (batch.norm(dim=(1, 2)).square() + _TINY))
+            batch.copy_(result)
+    return torch.cat(cosines)

@@ -22,6 +22,7 @@ from decentsgd.codecs.hadamard import BLOCK
 from decentsgd.comm import devices
 
 _THIN = 16  # a matrix with a side of at most this is treated as a vector
+LARGEST = 2**18  # values in an evened tile. The work for each value grows with the tile's side
 _AMPLE = 2**14  # values. Smaller tiles even worse, so an owner gets at most three of those
 _UNEVEN = 1.06  # the busiest owner's load, over the mean load, that is not worth smaller tiles
 
@@ -86,8 +87,8 @@ def per_block(values: Tensor, tiles: Sequence[Tile]) -> Tensor:
 def deal(tensors: tuple[Part, ...], owners: int) -> Deal:
     """The largest tiles that load the owners evenly."""
     share, tried = sum(part.size for part in tensors) / owners, []
-    for pieces in range(1, 1 + min(max(3, int(share // _AMPLE)), 16)):
-        dealt = _deal(tensors, owners, max(share / pieces, 2 * BLOCK))
+    for pieces in range(1, 1 + min(max(3, int(min(share, LARGEST) // _AMPLE)), 16)):
+        dealt = _deal(tensors, owners, max(min(share, LARGEST) / pieces, 2 * BLOCK))
         loads = [blocks_in(tiles) for tiles in dealt]
         if max(loads) <= math.ceil(_UNEVEN * sum(loads) / owners):
             return dealt

@@ -74,7 +74,7 @@ class Tree:
             )
             answer: Sequence[Tensor] = code.encode(step, kept["owner_error"], dealt, back)
             flags, error = torch.cat([agreed.byte(), spoilt]), kept["owner_error"]
-            kept["momentum"].copy_(momentum)
+            kept["momentum"] = momentum
             code.add_(d := step, answer, dealt, back, -1)
         else:
             sent, error = code.encode(d, kept["error"], dealt, there), kept["error"]

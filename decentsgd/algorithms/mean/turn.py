@@ -26,6 +26,7 @@ def take_turn(x: Tensor, everyone: Meeting, code: Format, mu: float) -> None:
 
     d, finite = movement(x, theta, tiles)
     sent = dict(enumerate(code.encode(d, kept["error"], dealt, there)))
+    del d  # it is found again below, so that it never takes memory beside the owner's work
     heard, flags = trip(everyone, code, sent, finite.byte()[None], dict.fromkeys(served, (own, 1)))
     if everyone.cut_short:
         return
@@ -50,7 +51,9 @@ def take_turn(x: Tensor, everyone: Meeting, code: Format, mu: float) -> None:
     if own:
         code.add_(step, [answers[0]], (own,), back, -1)
         kept["owner_error"].add_(step).masked_fill_(per_block(agreed, own), 0)
-        kept["momentum"].copy_(momentum)
+        kept["momentum"] = momentum
+        del mean, step
+    d, _ = movement(x, theta, tiles)
     code.add_(d, list(sent.values()), dealt, there, -1)
     kept["error"].add_(d).masked_fill_(per_block(stays, tiles), 0)
     everyone.state.update(kept)
