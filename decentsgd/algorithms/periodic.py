@@ -30,7 +30,10 @@ class Fit(NamedTuple):
 
 
 class Periodic(Algorithm):
-    """A subclass supplies `fit` and `update`. One that keeps the last common model calls it `theta`."""
+    """A subclass supplies `fit` and `update`. One that keeps the last common model calls it `theta`.
+
+    Its `supports` may also hold "traffic".
+    """
 
     wrappable = False
     needs_streaming = True
@@ -43,14 +46,17 @@ class Periodic(Algorithm):
 
     @abstractmethod
     def update(self, x: Tensor, everyone: Meeting) -> None:  # type: ignore[override]
-        """Replace this rank's slice x by the new common model."""
+        """Replace this rank's slice x by the new common model.
+
+        Nothing else looks for NaN here. Keep it out of the result, and name its rank with `everyone.report`.
+        """
 
     def average_gradients(self, gradient: Tensor, everyone: Meeting) -> None:
         """With `Fit.on_gradients`: replace the gradients of `everyone.tensors` by common ones."""
         raise NotImplementedError
 
     def trips(self, ranks: int) -> int:
-        """The messages of a meeting that wait for one another. A mean is scattered, and then gathered."""
+        """How many network trips a meeting takes, one after another. A mean is scattered, and then gathered."""
         return 2
 
     def cut(self, tensors: Sequence[Part], count: int) -> list[int]:
@@ -63,7 +69,7 @@ class Periodic(Algorithm):
 
 
 def fit_period(rule: Periodic, share: float, traffic: float | None, period: float | None, usual: int) -> Fit:
-    """`share` is what one meeting sends, as a share of what DDP sends in a step."""
+    """`share` is what one meeting sends, as a share of a step of DDP. `usual` is the default period."""
     if traffic and period:
         raise InputError("traffic sets the period; leave one of them out")
     period = max(1, round(share / traffic, 6)) if traffic else period or usual

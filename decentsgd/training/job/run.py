@@ -14,7 +14,7 @@ from decentsgd.comm.channel import Channel
 from decentsgd.comm.group import Group
 from decentsgd.commands import BAD_INPUT, DONE, FAILED, STOPPED, print_error
 from decentsgd.engine import averaging
-from decentsgd.engine.sketch import sketch
+from decentsgd.engine.sketch import sketched
 from decentsgd.errors import Failure, InputError, NonFinite, PeerTimeout
 from decentsgd.training import signals
 from decentsgd.training.job import evaluation, health, snapshots, summaries
@@ -162,7 +162,7 @@ class Run:
             return job.method.gossip.disagreement(exact=False)
         peers = None if stages == 1 else range(channel.rank % stages, channel.size, stages)
         before = channel.bytes_sent
-        distance = averaging.distance([sketch(evaluation.parameters_of(job.learner))], channel, peers)
+        distance = averaging.distance(sketched(list(evaluation.parameters_of(job.learner))), channel, peers)
         self.progress.tally.bytes_sent += channel.bytes_sent - before
         return distance
 
