@@ -25,7 +25,7 @@ class Algorithm(ABC):
     so the other methods must then leave alone the entries of the state that it uses.
     """
 
-    #: The options of Gossip that the rule is right under; the others are refused. Add "wire" if the
+    #: The options of Gossip that the rule supports; the others are refused. Add "wire" if the
     #: model travels by `mix_`, and "survive" if the rule copes with a source missing from `exchange`.
     supports: frozenset[str] = frozenset({"overlap"})
     #: Whether the rule reads `neighbours.loss`. `train` then passes the loss to `Gossip.step`.

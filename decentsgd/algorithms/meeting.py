@@ -59,10 +59,12 @@ class Meeting:
 
     @property
     def size(self) -> int:
+        """How many ranks meet."""
         return len(self._ranks)
 
     @property
     def index(self) -> int:
+        """This rank's number in the meeting."""
         return self._ranks.index(self._channel.rank)
 
     @cached_property
@@ -89,9 +91,9 @@ class Meeting:
             self._whole &= not carrier.start(out, back, self._what)()
 
     def confirm(self) -> bool:
-        """Whether `all_to_all` reached every survivor. If not, return at once, and the meeting is repeated.
+        """Whether `all_to_all` reached every survivor. Only a rule that supports `survive` must ask.
 
-        So change neither x nor the state before this has said True.
+        If not, `update` must return with x and the state unchanged, and is then called again.
         """
         self.cut_short = not self._channel.group.confirm(self._whole, self._what)
         return not self.cut_short

@@ -56,7 +56,7 @@ class Periodic(Algorithm):
         raise NotImplementedError
 
     def trips(self, ranks: int) -> int:
-        """How many network trips a meeting takes, one after another. A mean is scattered, and then gathered."""
+        """How many network trips a meeting takes, one after another. A mean scatters, then gathers."""
         return 2
 
     def cut(self, tensors: Sequence[Part], count: int) -> list[int]:

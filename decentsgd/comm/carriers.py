@@ -1,4 +1,4 @@
-"""The ways in which a GPU's tensors reach other ranks: as they are, through pinned memory, or over NCCL."""
+"""How tensors reach other ranks: as they are or, from a GPU, through pinned memory, or over NCCL."""
 
 from __future__ import annotations
 

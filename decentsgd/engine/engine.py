@@ -22,7 +22,7 @@ from decentsgd.engine.slices import Slice
 
 
 class Engine:
-    """Collective to construct. `equal` says whether all ranks hold the same parameters."""
+    """Runs a plan on a model. All ranks construct it together; `equal` says if their parameters are equal."""
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ class _Flight:
     """An exchange that has begun and has not landed."""
 
     step: Step
-    #: The copy that it works on. Without `step.before`, that ends as the change itself.
+    #: The copy that it works on. If `step.before` is None, it ends up holding the change, not the new values.
     values: Tensor
     peers: tuple[int, ...] = ()
     memory: Scratch = field(default_factory=Scratch)

@@ -19,7 +19,7 @@ _CHANGED = "to cast, unfreeze or add the same parameters before the same step"
 
 
 class SlicedModel:
-    """Collective to construct. `equal` says whether all ranks hold the same parameters."""
+    """Holds the buffers, the slices and their loop. All ranks construct it together, as they do `Engine`."""
 
     def __init__(
         self, module: nn.Module, nodes: Nodes, plan: Plan, exchange: Exchange, events: Events, equal: bool
