@@ -14,6 +14,7 @@ from importlib.resources import files
 from typing import Any
 
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import decentsgd
@@ -53,6 +54,9 @@ def trainer(given: argparse.Namespace, out: str, kind: type[Trainer], **more: An
     )
     train, held_out = windows(given)
     model = AutoModelForCausalLM.from_pretrained(given.model)
+    if given.lora:
+        torch.manual_seed(given.seed)
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=given.lora, fan_in_fan_out=True))
     return kind(model, arguments, train_dataset=train, eval_dataset=held_out, **more)
 
 
@@ -102,6 +106,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--traffic", type=float, nargs="+", default=[0.01])
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train only adapters of this rank")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch", type=int, default=2, help="windows a rank and step")
     parser.add_argument("--length", type=int, default=64, help="tokens a window")
