@@ -141,7 +141,7 @@ BY_WIRE: dict[str, Format] = {f"diff{bits}": Rotated(bits) for bits in SPACING} 
 }
 
 
-def _with_error(values: Tensor, error: Tensor, most: float) -> Tensor:
+def _with_error(values: Tensor, error: Tensor, *, most: float) -> Tensor:
     """Their sum. A block's error is cut to `most` times its values, so that what stands still sends 0."""
     error = error.float()
     share = most * values.norm(dim=1, keepdim=True) / (error.norm(dim=1, keepdim=True) + 1e-30)
