@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from typing import Any
 
 import networkx as nx
 
@@ -20,7 +21,9 @@ from decentsgd.planning.drawing import draw, draw_timed
 from decentsgd.planning.summary import summary
 from decentsgd.planning.timed import Contest
 from decentsgd.plotting import pyplot, save_figure
+from decentsgd.profiling.plan import Plan
 from decentsgd.profiling.plan_file import read_plan
+from decentsgd.profiling.summary import as_flags
 
 _MESSAGE_MB = 10
 
@@ -43,7 +46,7 @@ def _plan(options: argparse.Namespace) -> None:
     if profile and profile.network and not (options.ranks or options.graph or options.schedule):
         options.ranks = profile.network.ranks
     graph = _graph(options)
-    traffic = profile and profile.traffic_for(len(graph))
+    advice = _advice(profile, len(graph), options) if profile else None
     contest, fault = _contest(graph, options)
     others = [name for name in options.schedule if name != LINK_AWARE]
     if options.schedule and not others:
@@ -54,11 +57,11 @@ def _plan(options: argparse.Namespace) -> None:
         report["links"] = contest.report(seconds, list(report["schedules"]))
     elif fault:
         report["links_left_out"] = fault
-    if traffic and options.json:
-        report["suggested_traffic"] = traffic
+    if profile and options.json:
+        report |= {"suggested_traffic": profile.traffic_for(len(graph)), "suggested_options": advice}
     print(json.dumps(report) if options.json else summary(report), flush=True)
-    if traffic and not options.json:
-        print(f"\nSuggested for the measured link on {len(graph)} ranks: --overlap --traffic {traffic:g}")
+    if advice and not options.json:
+        print(f"\nSuggested for the measured link on {len(graph)} ranks: {as_flags(advice)}")
     if options.plot is not None:
         with working("drawing"):
             if contest:
@@ -67,6 +70,13 @@ def _plan(options: argparse.Namespace) -> None:
                 figure = draw(graph, report, curves(graph, report))
             save_figure(figure, options.plot)
         print(f"wrote {options.plot}", file=sys.stderr)
+
+
+def _advice(profile: Plan, ranks: int, options: argparse.Namespace) -> dict[str, Any]:
+    """For the mean, unless a graph or a schedule asks for gossip."""
+    if options.graph or options.schedule:
+        return {"overlap": True, "traffic": profile.traffic_for(ranks)}
+    return profile.options_for(ranks)
 
 
 def _contest(graph: nx.Graph, options: argparse.Namespace) -> tuple[Contest | None, str | None]:

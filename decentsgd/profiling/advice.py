@@ -1,8 +1,9 @@
-"""From measured links and a step's compute to the options that hide the exchanges behind it."""
+"""From measured links and a step's compute to the options to train with."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from operator import itemgetter
 from typing import Any
 
@@ -12,12 +13,27 @@ import torch
 from decentsgd.exchange.wires import build_wire
 from decentsgd.exchange.wires.difference import Difference
 from decentsgd.graph_manager import build_schedule
-from decentsgd.graph_manager.graphs.links import links_of
+from decentsgd.graph_manager.graphs.links import Link, links_of
 from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
-from decentsgd.profiling.plan import BUSY, ddp_bytes, traffic_share
+from decentsgd.profiling.measurements import LayerProfile
+from decentsgd.profiling.meetings import BUSY, Advice, advise_mean, ddp_bytes
+from decentsgd.profiling.plan import traffic_share
 
 _LONGEST_DELAY = 16  # steps; a correction that is older costs more accuracy than waiting for it costs time
 _UNEQUAL = 2  # the slowest edge's time over the fastest's, from which it pays to plan for them
+_WORTH_AVOIDING = 3  # times slower; gossip needs about twice the mean's steps, and more trips
+
+
+def mean_options(measured: nx.Graph, model: LayerProfile, least_s_per_byte: float) -> dict[str, Any] | None:
+    """Arguments of `Gossip` for the mean, which uses every link. None if gossip can avoid far slower ones."""
+
+    def on(links: Collection[Link]) -> Advice:
+        s_per_byte = max(least_s_per_byte, *(link.seconds(1, 0) for link in links))
+        return advise_mean(model, len(measured), max(link.seconds(0) for link in links), s_per_byte)
+
+    tree = nx.minimum_spanning_tree(_timed(measured, model.values))
+    on_all, on_needed = on(links_of(measured).values()), on(nx.get_edge_attributes(tree, "link").values())
+    return on_all.options if on_all.cost <= _WORTH_AVOIDING * on_needed.cost else None
 
 
 def advise(
@@ -28,16 +44,12 @@ def advise(
     schedule: str | None = None,
     least_s_per_byte: float = 0.0,
 ) -> dict[str, Any]:
-    """Arguments of `Gossip` for a model of so many `values`, on a graph of which a part was `measured`.
+    """Arguments that hide gossip behind the compute, on a graph of which a part was `measured`.
 
     The link-aware schedule is meant for that part. Any other takes it as a sample of the whole graph.
     `least_s_per_byte` is what a byte costs while all ranks send, which no pair alone can show.
     """
-    narrow_bytes = _bytes("diff3", values)
-    timed = nx.Graph(
-        (*edge, {"weight": link.seconds(narrow_bytes, Difference.trips), "link": link})
-        for edge, link in links_of(measured).items()
-    )
+    narrow_bytes, timed = _bytes("diff3", values), _timed(measured, values)
     times = nx.get_edge_attributes(timed, "weight").values()
     if schedule is None and max(times) > _UNEQUAL * min(times):
         schedule = LINK_AWARE
@@ -64,6 +76,14 @@ def advise(
             budget = 1 / (delay * build_schedule(graph, schedule).matchings_per_step)
             options["budget"] = float(f"{budget:.3g}") if budget < 1 else None
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _timed(measured: nx.Graph, values: int) -> nx.Graph:
+    """Each edge has its `link`, and as its `weight` the seconds of an exchange."""
+    size, links = _bytes("diff3", values), links_of(measured).items()
+    return nx.Graph(
+        (*edge, {"weight": link.seconds(size, Difference.trips), "link": link}) for edge, link in links
+    )
 
 
 def _bytes(wire: str, values: int) -> int:

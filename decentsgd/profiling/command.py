@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import shlex
 import sys
 import tempfile
 from argparse import Namespace
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import networkx as nx
 import torch
@@ -26,7 +24,7 @@ from decentsgd.factories import load_factory
 from decentsgd.graph_manager import build_schedule, load_graph
 from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
 from decentsgd.profiling import figure
-from decentsgd.profiling.advice import advise
+from decentsgd.profiling.advice import advise, mean_options
 from decentsgd.profiling.layers import profile_layers
 from decentsgd.profiling.links import MOST_EDGES, measure_links, node_ranks, save_links
 from decentsgd.profiling.network import profile_network
@@ -34,7 +32,7 @@ from decentsgd.profiling.partitioner import partition
 from decentsgd.profiling.plan import Plan
 from decentsgd.profiling.plan_file import read_plan
 from decentsgd.profiling.step import is_sequential
-from decentsgd.profiling.summary import links_summary, summary
+from decentsgd.profiling.summary import as_flags, links_summary, summary
 from decentsgd.world import World, init, leave
 
 _WHAT = "while profiling"
@@ -173,7 +171,7 @@ def _model(options: Namespace, shape: tuple[int, ...], classes: int) -> nn.Modul
 def _report(options: Namespace, plan: Plan) -> None:
     print(summary(plan), flush=True)
     plan.save(options.out)
-    print(f"\nwrote {options.out}; use it with train --plan {options.out}", flush=True)
+    print(f"\nwrote {options.out}; for DDP, gossip or stages, give it to train as --plan", flush=True)
     if options.plot:
         figure.draw(plan, options.plot)
         print(f"wrote {options.plot}", flush=True)
@@ -187,24 +185,17 @@ def _report_links(options: Namespace, world: World, plan: Plan, graph: nx.Graph,
         return
     assert plan.network is not None
     shared = 0.0 if options.sites else plan.network.exchange.cost_s_per_byte
-    advice = advise(graph, measured, plan.model.compute_s, plan.model.values, options.schedule, shared)
-    source = path if advice.get("schedule") == LINK_AWARE else options.graph
-    chosen = {**options.repeated, "plan": options.out, "sites": options.sites, "graph": source, **advice}
+    model, asks_for_gossip = plan.model, options.graph or options.schedule
+    advice = None if asks_for_gossip else mean_options(measured, model, shared)
+    if advice is None:  # only gossip has a use for the plan
+        advice = advise(graph, measured, model.compute_s, model.values, options.schedule, shared)
+        source = path if advice.get("schedule") == LINK_AWARE else options.graph
+        advice = {"plan": options.out, "graph": source, **advice}
+    chosen = {**options.repeated, "sites": options.sites, **advice}
     hosts = plan.network.hosts
     launcher = (
         f"mpirun -np {world.size} python"
         if world.comm is not None
         else f"torchrun{f' --nnodes {hosts}' * (hosts > 1)} --nproc-per-node {world.size // hosts}"
     )
-    print(f"\nTo train, on the same hosts:\n  {launcher} -m decentsgd.train {_as_flags(chosen)}", flush=True)
-
-
-def _as_flags(options: dict[str, Any]) -> str:
-    words = []
-    for name, value in options.items():
-        flag = f"--{name.replace('_', '-')}"
-        if value is True:
-            words.append(flag)
-        elif value is not None:
-            words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
-    return shlex.join(words)
+    print(f"\nTo train, on the same hosts:\n  {launcher} -m decentsgd.train {as_flags(chosen)}", flush=True)

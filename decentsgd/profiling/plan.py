@@ -14,12 +14,12 @@ from typing import Any
 
 from decentsgd.cuts import best_cuts
 from decentsgd.errors import Failure, InputError
-from decentsgd.profiling.measurements import LayerProfile, NetworkProfile
+from decentsgd.profiling.measurements import LayerProfile, LinkCost, NetworkProfile
+from decentsgd.profiling.meetings import BUSY, advise_mean, ddp_bytes
 from decentsgd.storage import Format, write_text
 
 FORMAT = Format("plan")
 _MIB = 2**20
-BUSY = 0.8  # of a step; the rest is for latency, and for ranks that do not end their steps together
 _LEAST_TRAFFIC = 0.001
 
 
@@ -80,18 +80,31 @@ class Plan:
         return self.gossip.budget if self.gossip else None
 
     @property
+    def options(self) -> dict[str, Any]:
+        """Arguments for `Gossip` on the profiled ranks: `traffic`, and perhaps `overlap` and `delay`."""
+        return self.options_for(self.network.ranks) if self.network else {}
+
+    def options_for(self, ranks: int) -> dict[str, Any]:
+        """Those with which the method `mean` should reach a given quality soonest on so many ranks."""
+        return advise_mean(self.model, ranks, self._link.latency_s, self._link.cost_s_per_byte).options
+
+    @property
     def traffic(self) -> float | None:
-        """The value for `Gossip(traffic=..., overlap=True)` on the profiled ranks."""
+        """`traffic_for` the profiled ranks."""
         return self.traffic_for(self.network.ranks) if self.network else None
 
     def traffic_for(self, ranks: int) -> float:
         """The largest share of DDP's bytes, to two digits, that the link carries during the compute."""
+        ddp_s = self._link.cost_s_per_byte * ddp_bytes(self.model.values, ranks)
+        return traffic_share(BUSY * self.model.compute_s / ddp_s) if ddp_s else 1.0
+
+    @property
+    def _link(self) -> LinkCost:
         if self.network is None:
             raise InputError(
                 "this profile has no network; make one with mpirun -np 2 python -m decentsgd.profile"
             )
-        ddp_s = self.network.exchange.cost_s_per_byte * ddp_bytes(self.model.values, ranks)
-        return traffic_share(BUSY * self.model.compute_s / ddp_s) if ddp_s else 1.0
+        return self.network.exchange
 
     def balance(self, stages: int) -> list[int]:
         """The layer counts that make the slowest of `stages` stages fastest, for `Pipeline(balance=...)`."""
@@ -139,11 +152,6 @@ class Plan:
             )
         except Failure as error:
             raise InputError(f"{error}; choose another path") from error
-
-
-def ddp_bytes(values: int, ranks: int) -> float:
-    """What a rank sends in a float32 ring all-reduce."""
-    return 2 * (ranks - 1) / ranks * 4 * values
 
 
 def traffic_share(share: float) -> float:

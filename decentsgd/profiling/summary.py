@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from decentsgd.formatting import counted, size_text
 from decentsgd.graph_manager.graphs.links import links_of
@@ -24,7 +25,8 @@ def summary(plan: Plan) -> str:
         sections += [
             _network(plan.network),
             _buckets(plan.ddp),
-            _steps(plan.model, plan.ddp, plan.gossip, plan.traffic),
+            _steps(plan.model, plan.ddp, plan.gossip),
+            f"If every link is like this one, train with {as_flags(plan.options)}",
         ]
     else:
         sections.append(
@@ -58,6 +60,17 @@ def links_summary(measured: nx.Graph, edges: int, nodes: str) -> str:
     if nodes == "sites":
         lines.append("Note: the predicted step times above are for gossip between all ranks, without sites.")
     return "\n" + "\n".join(lines)
+
+
+def as_flags(options: dict[str, Any]) -> str:
+    words = []
+    for name, value in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+        elif value is not None:
+            words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+    return shlex.join(words)
 
 
 def _ms(seconds: float) -> str:
@@ -131,7 +144,7 @@ def _buckets(ddp: DdpPlan) -> str:
     return _table(f"DDP's buckets{shown}, each awaited at the optimizer step", rows)
 
 
-def _steps(model: LayerProfile, ddp: DdpPlan, gossip: GossipPlan, traffic: float | None) -> str:
+def _steps(model: LayerProfile, ddp: DdpPlan, gossip: GossipPlan) -> str:
     rows = [
         ("compute alone", _ms(model.compute_s)),
         ("DDP, planned buckets", _ms(ddp.step_s)),
@@ -144,7 +157,6 @@ def _steps(model: LayerProfile, ddp: DdpPlan, gossip: GossipPlan, traffic: float
         f"\n\nGossip with --graph {gossip.graph} --schedule {gossip.schedule}\n"
         f"  One exchange of {size_text(model.trainable_bytes)} takes {_ms(gossip.exchange_s)}; "
         f"send it in pieces of {size_text(gossip.piece_bytes)}.\n"
-        f"  Latency aside, --overlap --traffic {traffic:g}, which this link carries during the compute.\n"
         f"  For plain float32 gossip: --overlap --budget {gossip.budget:g} "
         f"(matchings a step: {gossip.matchings_per_step:.3g})."
     )

@@ -45,7 +45,7 @@ def test_the_suggested_traffic_fills_most_of_the_compute_time(lenet, mbit, ranks
     network = replace(plan.network, exchange=replace(plan.network.exchange, cost_s_per_byte=8e-6 / mbit))
     plan = replace(plan, network=network, model=replace(plan.model, step_s=0.009, optimizer_s=0.001))
     assert plan.traffic_for(ranks) == traffic
-    assert f"--traffic {plan.traffic_for(network.ranks):g}," in summary(plan)
+    assert f"train with --traffic {plan.options['traffic']:g}" in summary(plan)
 
 
 def test_saving_and_loading_change_nothing(lenet, tmp_path):
@@ -159,3 +159,5 @@ def test_plan_suggests_the_profiles_traffic_for_other_ranks(lenet, capsys):
     assert suggested == load_plan(FIXTURE, lenet).traffic_for(6)
     assert plan_command.main(["--profile", str(FIXTURE), "--ranks", "6", "--schedule", "one-peer"]) == 0
     assert f"6 ranks: --overlap --traffic {suggested:g}" in capsys.readouterr().out
+    assert plan_command.main(["--profile", str(FIXTURE), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["suggested_options"] == load_plan(FIXTURE, lenet).options
