@@ -65,10 +65,10 @@ class Engine:
         self.hooks.require_common_gradients()
         self._meet_new_optimizers()
         if every is not None and (t + 1) % every == 0:
-            with self._changing(what):
+            with self._changing(what, in_step=True):
                 self._average_in_step(what)
         elif self._in_every_step or self.model.loop.is_due(t):
-            with self._changing(what):
+            with self._changing(what, in_step=True):
                 self.model.loop.step(t, self._describe, loss)
         self.set_steps(t + 1)
 
@@ -130,7 +130,7 @@ class Engine:
         before, self.members = self.members, tuple(members)
         self.events.emit(MembersChanged(self.steps, before, self.members))
         if self.rule._has_own("after_deaths"):
-            with self._changing(what), model.counting():
+            with self._changing(what, in_step=True), model.counting():
                 model.loop.finish()
                 for part in model.slices:
                     self.rule.after_deaths(part.of(model.buffers), model.everyone(part, True, what))
@@ -153,11 +153,11 @@ class Engine:
             self.nodes.spread_(self.model.buffers, what)
 
     @contextmanager
-    def _changing(self, what: str) -> Iterator[None]:
+    def _changing(self, what: str, in_step: bool = False) -> Iterator[None]:
         """As `_as_one_node`, for a block whose changes last. It respects weights that the user wrote."""
         model = self.model
         with plain_tensors(), self.masters.following(), model.current():
-            overwritten = self.hooks.overwritten(learn=True)
+            overwritten = self.hooks.overwritten(in_step, learn=True)
             self.nodes.pool_(model.buffers, what)
             if overwritten:
                 model.loop.discard()

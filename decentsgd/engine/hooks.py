@@ -31,9 +31,11 @@ class OptimizerHooks:
         self._step, self._has_averaged = number, False
         self.optimizers.reset()
 
-    def overwritten(self, learn: bool = False) -> bool:
-        """Without an optimizer, nothing tells the user's own steps from an overwrite."""
-        return bool(self.overwrites and any(self.optimizers) and self.overwrites.happened(learn))
+    def overwritten(self, in_step: bool, learn: bool = False) -> bool:
+        """In a step, only an optimizer's hooks can tell the training that came before from an overwrite."""
+        if self.overwrites is None or (in_step and not any(self.optimizers)):
+            return False
+        return self.overwrites.happened(learn)
 
     def mark(self) -> None:
         if self.overwrites:

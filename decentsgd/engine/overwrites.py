@@ -2,8 +2,8 @@
 
 A rule that remembers earlier weights would take such a jump for progress, and carry it further. So a few
 values of each parameter are followed through a step. A change counts as an overwrite if no optimizer made
-it, and it is far larger both than the optimizers' step and than the last such changes, which clipping or a
-step written by hand may make all the time.
+it, and it is far larger than the optimizers' recent steps and than the last such changes, which clipping,
+Lookahead or a step written by hand may make all the time.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,8 @@ from decentsgd.engine.layout import Slot
 
 _PROBES = 64  # values of each parameter
 _FAR = 4.0
-_FADING = 0.98  # of the memory of earlier changes, in each step
+_FADING = 0.98  # in each step, of what is remembered of earlier ones
+_OF_THE_WAY = 0.25  # of the way that the optimizers have come lately, which is then about a dozen steps
 
 
 class Overwrites:
@@ -25,10 +26,9 @@ class Overwrites:
         self._model, self._slots = model, list[Slot]()
         self._probes: list[tuple[Tensor, Tensor]] = []
         self._on_gpu = False
-        #: The size of recent changes that no optimizer made.
-        self.usual = 0.0
-        #: Whether a saved state had been overwritten since its last step.
-        self.pending = False
+        self._usual = 0.0  # the size of recent changes that no optimizer made
+        self._way: Tensor | float = 0.0  # the optimizers' recent steps, end to end
+        self._pending = False  # whether a saved state had been overwritten since its last step
         self.mark(flat)
 
     def mark(self, flat: FlatState) -> None:
@@ -50,14 +50,22 @@ class Overwrites:
 
     def happened(self, learn: bool = False) -> bool:
         """Since `mark`. A GPU is waited for only if torch has counted a write outside the optimizers."""
-        size, jumped = 0.0, False
+        size, jumped, stepped = 0.0, False, self._stepped.norm()
         if not self._on_gpu or self._written or self._count_writes() != self._version:
             size = (self._sample() - self._start - self._stepped).norm().item()
-            jumped = size > _FAR * max(self._stepped.norm().item(), self.usual) and size < torch.inf
-        found = jumped or self.pending
+            size = size if size < torch.inf else 0.0
+            jumped = size > max(_FAR * stepped.item(), _FAR * self._usual, _OF_THE_WAY * float(self._way))
+        found = jumped or self._pending
         if learn:
-            self.usual, self.pending = max(_FADING * self.usual, size / 2 if size < torch.inf else 0), False
+            self._usual, self._pending = max(_FADING * self._usual, size / 2), False
+            self._way = _FADING * self._way + stepped.nan_to_num_(0, 0)
         return found
+
+    def state(self, overwritten: bool) -> tuple[bool, float, float]:
+        return overwritten, self._usual, float(self._way)
+
+    def load(self, state: tuple[bool, float, float] | None) -> None:
+        self._pending, self._usual, self._way = state or (False, 0.0, 0.0)
 
     def _sample(self) -> Tensor:
         samples = [x.index_select(0, at).double() for x, at in self._probes] or [torch.zeros(0)]

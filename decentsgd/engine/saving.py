@@ -37,7 +37,7 @@ def save(engine: Engine) -> dict[str, Any]:
             "flights": copied(flights),
             "bytes_sent": engine.counters.bytes_sent,
             "master_weights": sorted(engine.masters.keys),
-            "overwrites": (engine.hooks.overwritten(), overwrites.usual if overwrites else 0.0),
+            "overwrites": overwrites and overwrites.state(engine.hooks.overwritten(in_step=False)),
         }
     )
 
@@ -83,7 +83,7 @@ def load(state: dict[str, Any], engine: Engine) -> None:
     engine.go_on_from(state["steps"], state["bytes_sent"])
     engine.masters.keys.update(state.get("master_weights", ()))
     if overwrites := engine.hooks.overwrites:
-        overwrites.pending, overwrites.usual = state.get("overwrites", (False, 0.0))
+        overwrites.load(state.get("overwrites"))
 
 
 def require_model(state: dict[str, Any], engine: Engine) -> None:

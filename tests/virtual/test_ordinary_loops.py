@@ -73,6 +73,32 @@ def test_weights_that_are_loaded_stay(comm, options, before):
 
 
 @pair
+def test_weights_that_are_loaded_at_the_end_stay_also_without_an_optimizer(comm):
+    for steps in range(2, 6):
+        gossip = Gossip(model := network(), **TRAFFIC)
+        for _ in range(steps):
+            model[0].weight.data += 0.01 * torch.randn(
+                64, 64, generator=torch.Generator().manual_seed(comm.rank)
+            )
+            gossip.step()
+        model.load_state_dict(network(1).state_dict())
+        gossip.average()
+        assert torch.equal(vector(model), vector(network(1)))
+
+
+@pair
+def test_lookahead_is_no_overwrite(comm):
+    optimizer = torch.optim.SGD((model := network()).parameters(), lr=0.001)
+    gossip, slow = Gossip(model, algorithm=DiLoCo(12, 1, 0)), [p.detach().clone() for p in model.parameters()]
+    for step in range(1, 49):
+        train(comm, model, optimizer, None, 1)
+        for kept, parameter in zip(slow, model.parameters(), strict=True) if step % 6 == 0 else ():
+            parameter.data.copy_(kept.lerp_(parameter.data, 0.5))
+        gossip.step()
+    assert gossip.bytes_sent == 4 * vector(model).nbytes
+
+
+@pair
 def test_a_load_is_remembered_by_a_state_that_is_saved_before_the_next_step(comm):
     def start():
         optimizer = torch.optim.SGD((model := network()).parameters(), lr=0)
