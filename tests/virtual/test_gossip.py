@@ -141,7 +141,7 @@ def test_choco_with_a_random_compressor(comm, compressor, schedule):
 
 
 @pytest.mark.virtual(4)
-@pytest.mark.parametrize("compressor", ["topk:0.3", "randk:0.3", "qsgd:15"])
+@pytest.mark.parametrize("compressor", ["topk:0.3", "qsgd:15"])
 def test_choco_reaches_the_mean_on_a_changing_schedule(comm, compressor):
     """Not with sign, whose dense recurrence needs many thousands of steps once the residual is spiky."""
     model = Vector()

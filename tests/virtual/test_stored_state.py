@@ -49,7 +49,8 @@ def test_a_changed_digit_in_a_manifest_never_skips_an_epoch(tmp_path, capsys, re
     epoch = json.loads(path.read_text())["epoch"]
     path.write_text(path.read_text().replace(f'"epoch": {epoch}', f'"epoch": {epoch + 1}', 1))
     code = release_1.train("plain", out, *flags)
-    assert "checkpoint.json is damaged" in "".join(capsys.readouterr())
+    # Today's rank files hold a copy of the manifest, which stands in for it.
+    assert ("checkpoint.json is missing or damaged" in capsys.readouterr().err) == released
     assert (code, len(toys.metrics(out))) == ((2, 1) if released else (0, 3))
 
 
