@@ -15,12 +15,12 @@ BUSY = 0.8  # of a link's speed; the rest is for ranks that do not end their ste
 
 #: What one meeting sends at 2 bits a value, as a share of DDP's bytes in a step.
 _SHARE = 0.067
-#: The steps to a given accuracy grow as `_BASE + period + _LATENESS * delay`. This was fitted to a perceptron
-#: on skewed images and 8 ranks, at periods of 3 to 112 and delays of up to 56.
-_BASE, _LATENESS = 6.0, 2.4
+#: The steps to a given quality grow as `_BASE + period + _LATENESS * delay`. On 8 ranks, a perceptron on
+#: skewed images had a base of 6, and a small transformer one of about 30. The lateness was alike for both.
+_BASE, _LATENESS = 15.0, 2.4
 #: A meeting's coding and outer step take about as long as so many copies of the model.
 _COPIES = 100
-_DELAYS = (0, 1, 2, 3, 4, 6, 8)  # 0 stands for no overlap
+_DELAYS = (0, 1, 2, 3, 4, 6, 8, 12, 16)  # 0 stands for no overlap
 #: Up to a meeting in every step.
 _TRAFFICS = [digits / 10**places for places in (4, 3) for digits in (10, 12, 15, 20, 25, 33, 40, 50, 67)]
 
