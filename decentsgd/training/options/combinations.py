@@ -52,7 +52,7 @@ def without_effect(options: Flags, of_gossip: list[str]) -> dict[str, str]:
         (whole, "microbatches pipeline_schedule balance", "without --stages of 2 or more"),
         (whole and options.algorithm != "ddp", "backend", "without --stages or --algorithm ddp"),
         (
-            whole and not options.gossips and options.algorithm != "ddp",
+            whole and not options.gossips and options.algorithm not in ("ddp", "mean"),
             "plan",
             f"{algorithm} and no --stages",
         ),
