@@ -24,7 +24,10 @@ from decentsgd import data, models
 
 @dataclass(frozen=True)
 class Work:
-    """The rates are the best for DDP. Under Muon, AdamW trains what is no hidden matrix."""
+    """Under Muon, AdamW still trains all but the hidden matrices.
+
+    Only the AdamW rates of `gpt` are known to be the best for DDP. Tune the others with `--rates`.
+    """
 
     model: str
     dataset: str

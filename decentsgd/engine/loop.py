@@ -50,10 +50,11 @@ class Loop:
 
     def step(self, t: int, describe: Callable[[Slice], Step], loss: float | Tensor | None) -> None:
         rule = self._exchange.rule
-        for part in self._slices:
-            rounds = self._exchange.rounds(part, t)
+        due = {part: self._exchange.rounds(part, t) for part in self._slices}
+        for part, rounds in due.items():  # all land first, so that those that start can take their memory
             if part in self._flights and (rounds or self._flights[part].step.number + self._delay <= t):
                 self._land(part)
+        for part, rounds in due.items():
             x, step = part.of(self._buffers), describe(part)
             step.rounds = len(rounds)
             rule.before_rounds(x, step)

@@ -87,7 +87,7 @@ class Mean(Periodic):
 
     def cut(self, tensors: Sequence[Part], count: int) -> list[int]:
         total = sum(part.size for part in tensors)
-        count = max(count, min(8, total // _LONG_SLICE))
+        count = count if count > 1 else min(8, total // _LONG_SLICE)
         return slice_starts(tensors, min(count, total // (self._ranks * _SHORTEST_MESSAGE)))
 
     def initial_state(self, x: Tensor, constant: bool) -> dict[str, Any]:
