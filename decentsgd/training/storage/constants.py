@@ -47,7 +47,7 @@ def choose(options: Options, model: nn.Module, epoch_steps: int) -> tuple[Consta
     notes = [
         f"{options.plan} sets {' and '.join(taken)}"
         if taken
-        else f"{options.plan} sets nothing in this run, since it has no setting for this method on these ranks"
+        else f"{options.plan} sets nothing in this run, since it has no setting for this method and job"
     ]
     # The traffic changes the result, so the choice stays the user's.
     if options.gossips and plan.traffic and not (options.overlap and (options.traffic or 2) <= plan.traffic):
