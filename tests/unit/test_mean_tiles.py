@@ -3,7 +3,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from decentsgd.algorithms.mean.owner import even
 from decentsgd.algorithms.mean.tiles import blocks_in, deal, slice_starts, slices_of
 from decentsgd.algorithms.meeting import Part
 
@@ -48,14 +47,3 @@ def test_tables_and_thin_matrices_are_not_evened_and_slices_divide_no_other_matr
         tile.of(evened).fill_(1)
     assert evened.sum() == tensors[1].of(evened).sum() == 64 * 64
     assert slice_starts(tensors, 4) == [0, 516 * 64, 64000, 64000 + 4096 + 8 * 4000]
-
-
-def test_a_large_matrix_is_evened_in_samples_of_its_rows():
-    torch.manual_seed(0)
-    matrix = torch.randn(301, 40) @ torch.randn(40, 515) + torch.randn(301, 515)
-    evened = even(matrix[None])[0]
-    for first in range(3):
-        sample = matrix[first::3]
-        u, _, v = torch.linalg.svd(sample, full_matrices=False)
-        assert torch.cosine_similarity(evened[first::3].flatten(), (u @ v).flatten(), 0) > 0.97
-        assert evened[first::3].norm() == pytest.approx(sample.norm(), rel=1e-3)

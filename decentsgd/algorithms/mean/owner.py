@@ -14,7 +14,6 @@ from decentsgd.comm import devices
 _AGREED = 0.75
 _LEAST_PROGRESS = 0.5
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Muon's coefficients
-_MOST_ROWS = 128
 _TINY = 1e-30
 
 
@@ -54,17 +53,9 @@ def outer_step(
 
 
 def even(matrices: Tensor) -> Tensor:
-    """Each matrix with its singular values made about equal, and its norm kept.
-
-    The cost of a value grows with the shorter side, so a large matrix is evened in samples of every k-th row.
-    """
+    """Each matrix with its singular values made about equal, and its norm kept."""
     if matrices.shape[1] > matrices.shape[2]:  # so that the Gram matrix is the smaller one
         return even(matrices.mT).mT
-    count, rows, columns = matrices.shape
-    if (k := -(-rows // _MOST_ROWS)) > 1:
-        samples = torch.nn.functional.pad(matrices, (0, 0, 0, -rows % k)).reshape(count, -1, k, columns)
-        evened = even(samples.transpose(1, 2).flatten(0, 1)).view(count, k, -1, columns)
-        return evened.transpose(1, 2).flatten(1, 2)[:, :rows]
     a, b, c = _NEWTON_SCHULZ
     norm = matrices.norm(dim=(1, 2), keepdim=True)
     x = (matrices / (norm + _TINY)).to(torch.float32 if matrices.is_cpu else torch.bfloat16)
