@@ -161,8 +161,8 @@ def _write_manifest(folder: Path, manifest: Manifest, checksums: dict[int, str])
 
 def _remove(folder: Path) -> None:
     """Only a checkpoint's own files go. What a user has put beside them stays, with the folder."""
-    for path in (folder / MANIFEST, *rank_files(folder).values(), *folder.glob(".*.partial")):
-        with contextlib.suppress(OSError):
-            path.unlink()
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # another rank may be removing it too
+        for path in (folder / MANIFEST, *rank_files(folder).values(), *folder.glob(".*.partial")):
+            with contextlib.suppress(OSError):
+                path.unlink()
         folder.rmdir()
