@@ -267,6 +267,6 @@ def test_training_and_resuming_on_a_gpu(comm, shared_path, flags):
 
 
 @pytest.mark.ranks(2)
-def test_quasi_global_momentum_with_rare_mixing_gets_a_note(comm, shared_path, capsys):
-    toys.train(comm, shared_path, "--optimizer", "qgm", "--budget", "0.02", "--epochs", "1")
-    assert toys.printed(comm, capsys)[0].count("note: quasi-global momentum drives the ranks apart") == 1
+def test_quasi_global_momentum_with_rare_mixing_is_refused(comm, shared_path, capsys):
+    toys.train(comm, shared_path, "--optimizer", "qgm", "--budget", "0.02", "--epochs", "1", expect=2)
+    assert toys.printed(comm, capsys)[1].count("error: quasi-global momentum drives the ranks apart") == 1
