@@ -11,6 +11,7 @@ The namespaces have no names: each lives as long as a process that waits on a pi
 they cannot clash with another program's, and they vanish even when this process is killed.
 """
 
+import ctypes
 import json
 import os
 import shlex
@@ -186,6 +187,19 @@ class Hosts:
     def python(self, host: int, *arguments: str) -> list[str]:
         """The command line for `python ARGUMENTS` on one host, without MPI."""
         return [*_enter(self._pids[host]), sys.executable, *arguments]
+
+    def enter(self, host: int) -> None:
+        """Move this process, which must have one thread, to a host."""
+        here, libc = Path.cwd(), ctypes.CDLL(None, use_errno=True)
+        for kind in ("net", "uts", "mnt"):
+            with open(f"/proc/{self._pids[host]}/ns/{kind}") as namespace:
+                if libc.setns(namespace.fileno(), 0):
+                    raise OSError(ctypes.get_errno(), f"cannot enter host {host}")
+        os.chdir(here)
+
+    def set_connected(self, host: int, connected: bool) -> None:
+        """While a host is not connected, its packets are lost and nobody is told."""
+        _inside(self._switch, f"ip link set port{host} {'master bridge0' if connected else 'nomaster'}")
 
     def run(
         self,
