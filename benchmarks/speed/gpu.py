@@ -1,209 +1,199 @@
-"""Gossip between two ranks on GPUs, beside what the hardware allows.
+"""Everything that needs a GPU, on one GPU and without a network: timings, whole jobs and the cuda tests.
 
-It times a round beside bare transfers, and training steps beside compute alone and DDP. With one GPU the
-ranks share it, and NCCL is left out.
+Each part is a launch of its own with a time limit, so a failure or a hang hides nothing else. The timings run
+first and alone, and the other parts side by side. A part that hangs leaves its stacks in its log.
 """
 
 import argparse
 import os
+import re
+import shlex
 import subprocess
 import sys
+import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
-import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-
-import decentsgd
 from benchmarks.common import harness, reporting
-from benchmarks.common.harness import Job, Row
-from benchmarks.common.hosts import local_launcher
-from decentsgd import models
-from decentsgd.comm import devices
-from decentsgd.comm.channel import Channel
-from decentsgd.comm.torch_dist.process_group import NCCL_OR_GLOO, agree_on_backend, close_group, open_group
-from decentsgd.exchange.mixer import GPU_PIECE_BYTES
-from decentsgd.models.gpt import gpt
+from benchmarks.common.hosts import local_launcher, run_job
+from decentsgd.algorithms import RULES
+from decentsgd.training.methods import BASELINES
 
-ROUNDS = 10
-WARM_UP = 5
-COPIES, LINK, STAGED = "pinned copies, both ways at once", "the link, host to host", "a staged round"
-BARE, NCCL = "a bare NCCL send and receive", "an NCCL round"
-ALONE, GOSSIP, DDP = "compute alone", "gossip, traffic=0.01, overlapped", "DDP"
-
-
-def resnet50(batch_size: int) -> tuple[nn.Module, Tensor, Tensor]:
-    model = models.build("resnet50", (3, 224, 224), 1000).to(memory_format=torch.channels_last)
-    return model, torch.randn(batch_size, 3, 224, 224), torch.randint(1000, [batch_size])
-
-
-def gpt_124m(batch_size: int) -> tuple[nn.Module, Tensor, Tensor]:
-    model = gpt((1024,), 50304, layers=12, width=768)
-    model[-1].weight = model[0].tokens
-    return model, *torch.randint(50304, [2, max(1, batch_size // 16), 1024])
-
-
-WORKLOADS = {"ResNet-50": resnet50, "GPT, 124 M": gpt_124m}
-
-
-def timed(label: str, work: Callable[[], object], count: int, channel: Channel, gpu: torch.device) -> Row:
-    """The mean time on the slower rank, and how much of it passed before the last call returned."""
-    for _ in range(WARM_UP):
-        work()
-    devices.synchronize(gpu)
-    channel.barrier("before a timing")
-    start = time.perf_counter()
-    for _ in range(count):
-        work()
-    queued = time.perf_counter()
-    devices.synchronize(gpu)
-    ms, host_ms = (1e3 * (end - start) / count for end in (time.perf_counter(), queued))
-    ms, host_ms = max(channel.gather((ms, host_ms), "after a timing").values())
-    return {"label": label, "ms": ms, "host_ms": host_ms}
+ROOT = Path(__file__).parents[2]
+PYTEST = "-m pytest -q -m cuda -p no:cacheprovider --tb=short"
+MAIN_JOBS = ["", "--traffic 0.01 --overlap"]
+ON_NCCL = [
+    "--traffic 0.01 --overlap",
+    "--overlap --wire diff4 --average-every 5",
+    "--algorithm ddp --backend nccl",
+    "--stages 2 --backend nccl",
+]
+_METHODS = [name for name in (*RULES, *BASELINES) if name != "mix"]
+_RARE = ("local-sgd", "diloco", "sparseloco")  # at their usual periods, a short run would never meet
+#: Flags of `train`, with the ranks that they need.
+MODES = {
+    "--compile --traffic 0.01 --overlap": 2,
+    "--task language --traffic 0.01 --overlap --optimizer adamw --amp": 2,
+    "--amp fp16 --channels-last --accumulate 2 --clip-norm 1 --deterministic --log-every 5": 2,
+    "--graph ring --schedule matcha --budget 0.5 --wire diff3 --drift 0.5 --outer-momentum 0.5": 3,
+    "--async": 2,
+    "--sites 2 --traffic 0.01": 4,
+    "--stages 2 --overlap": 4,
+    "--virtual 4 --traffic 0.01 --overlap": 1,
+    "--task quadratic": 2,
+    **{f"--algorithm {name}{' --algorithm-option period=4' * (name in _RARE)}": 2 for name in _METHODS},
+}
+#: NCCL takes ranks on one GPU only if each seems to be a host, and then sends through loopback sockets.
+AS_HOSTS = "NCCL_HOSTID=$$ NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_NET=Socket NCCL_DEBUG=WARN"
+_SIGNS_OF_TROUBLE = re.compile(r"error|Error|FAILED|NCCL WARN|^E  |^  File .*/(decentsgd|tests|benchmarks)/")
 
 
-def a_round(label: str, x: Tensor, channel: Channel, **environment: str) -> Row:
-    with (
-        mock.patch.dict(os.environ, environment),
-        decentsgd.Gossip(nn.ParameterList([x]), group=channel.group) as gossip,
-    ):
-        return timed(label, gossip.step, ROUNDS, channel, x.device) | {"route": gossip.route}
+@dataclass(frozen=True)
+class Part:
+    name: str
+    arguments: str  # of python
+    ranks: int = 1
+    seconds: float = 60
+    #: The lines of its output to show. It fails without one.
+    shows: str = "^done: (?!.*; 0 B sent)"
+    on_nccl: bool = False
 
 
-def staged_rows(x: Tensor, channel: Channel) -> Iterator[Row]:
-    gpu, peer, inbox = x.device, 1 - channel.rank, torch.empty_like(x)
-    down, up = (devices.host_empty(x.shape, x.dtype, near=x).zero_() for _ in range(2))
-    stream = devices.side_stream(gpu)
+def training_parts(device: str) -> Iterator[Part]:
+    def train(flags: str) -> str:
+        return f"-m decentsgd.train {flags} --device {device} --out {{out}}"
 
-    def copy() -> None:
-        stream.wait_event(devices.mark(gpu))
-        with torch.cuda.stream(stream):
-            down.copy_(x, non_blocking=True)
-            done = devices.mark(gpu)
-        inbox.copy_(up, non_blocking=True)
-        devices.follow(done, gpu)
-
-    sends, receives = ([(part, peer) for part in t.split(GPU_PIECE_BYTES // 4)] for t in (down, up))
-    yield timed(COPIES, copy, ROUNDS, channel, gpu)
-    yield timed(
-        LINK, lambda: channel.wait(channel.start(sends, receives), "on the link"), ROUNDS, channel, gpu
-    )
-    yield a_round(STAGED, x, channel, DECENTSGD_STAGING="1")
+    short = " --steps 14"
+    for flags in MAIN_JOBS:
+        yield Part(f"main job {flags}".strip(), train(flags + short * (device == "cpu")), 8, 120)
+    for flags in ON_NCCL if device == "cuda" else ON_NCCL[:1]:
+        yield Part(f"nccl {flags}", train(flags + short), 2, on_nccl=True)
+    for flags, ranks in MODES.items():
+        yield Part(f"train {flags}", train(flags + short), ranks, 100 if "--compile" in flags else 60)
+    yield Part("train under torchrun", f"-m torch.distributed.run --nproc-per-node 2 {train(short)}")
 
 
-def nccl_rows(x: Tensor, channel: Channel) -> Iterator[Row]:
-    gpu, peer, inbox = x.device, 1 - channel.rank, torch.empty_like(x)
-    if agree_on_backend(channel, NCCL_OR_GLOO, gpu) != "nccl":
-        return
-    group = open_group(channel.group, "nccl", device=gpu)
-
-    def swap() -> None:
-        group._start_coalescing(gpu)
-        group.send([x], peer, 0)
-        group.recv([inbox], peer, 0)
-        group._end_coalescing(gpu).wait()
-
-    yield timed(BARE, swap, ROUNDS, channel, gpu)
-    close_group(group)
-    yield a_round(NCCL, x, channel)
-
-
-def a_step(name: str, way: str, channel: Channel, gpu: torch.device, options: argparse.Namespace) -> Row:
-    torch.manual_seed(channel.rank)
-    model, inputs, targets = (each.to(gpu) for each in WORKLOADS[name](options.batch_size))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    network, gossip = model, None
-    with ExitStack() as stack:
-        if way == GOSSIP:
-            settings = {"optimizer": optimizer, "traffic": 0.01, "overlap": True, "group": channel.group}
-            gossip = stack.enter_context(decentsgd.Gossip(model, **settings))
-        elif way == DDP:
-            stack.callback(close_group, group := open_group(channel.group, NCCL_OR_GLOO, device=gpu))
-            network = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
-
-        def step() -> None:
-            optimizer.zero_grad()
-            with torch.autocast(gpu.type, dtype=torch.bfloat16):
-                loss = nn.functional.cross_entropy(network(inputs).flatten(0, -2), targets.flatten())
-            loss.backward()
-            optimizer.step()
-            if gossip is not None:
-                gossip.step()
-
-        return timed(f"{name}: {way}", step, options.steps, channel, gpu) | {"route": gossip and gossip.route}
+def test_parts() -> Iterator[Part]:
+    """A launch for each test function, because a failure on one rank ends its whole launch."""
+    files = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.cuda" in path.read_text()]
+    command = [sys.executable, *PYTEST.split(), "--collect-only", *files]
+    collected = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    if collected.returncode:
+        yield Part("tests: collecting them", shlex.join(command[1:]))
+    needs: dict[str, int] = {}
+    for test, case in re.findall(r"^(tests/\S+?::\w+)(.*)", collected.stdout, re.MULTILINE):
+        needs[test] = max([needs.get(test, 0), *map(int, re.findall(r"(\d+)ranks", case))])
+    for test, ranks in needs.items():
+        name = test.partition("::test_")[2]
+        arguments = f"{PYTEST} {test}" + " --with-mpi" * (ranks > 0)
+        yield Part(f"tests: {name}", arguments, ranks or 1, 100, r"\d+ (passed|skipped)", "nccl" in name)
 
 
-def measure(job: Job, options: argparse.Namespace) -> Iterator[Row]:
-    devices.tune(job.device, deterministic=False)
-    with closing(Channel(decentsgd.init(job.comm, job.device).group, staging=False)) as channel:
-        for label, rows in ((STAGED, staged_rows), (NCCL, nccl_rows)):
-            if harness.wanted(label, options):
-                yield from rows(torch.randn(options.parameters, device=job.device), channel)
-        for name in (name for name in WORKLOADS if harness.wanted(name, options)):
-            for way in (ALONE, GOSSIP, DDP):
-                yield a_step(name, way, channel, job.device, options)
+class Runner:
+    """Starts the parts in order, with no more ranks at once than there are cores."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options, self._deadline = options, time.monotonic() + options.timeout
+        self._cores, self._pool = threading.Semaphore(options.cores), ThreadPoolExecutor(options.cores)
+        self.verdicts: list[tuple[Part, Future[tuple[str, str]]]] = []
+
+    def start(self, parts: Iterable[Part], alone: bool = False) -> None:
+        for part in (part for part in parts if harness.wanted(part.name, self._options)):
+            cores = self._options.cores if alone else min(part.ranks, self._options.cores)
+            for _ in range(cores):
+                self._cores.acquire()
+            verdict = self._pool.submit(self._run, part)
+            verdict.add_done_callback(lambda _, cores=cores: self._cores.release(cores))
+            self.verdicts.append((part, verdict))
+
+    def _run(self, part: Part) -> tuple[str, str]:
+        """The verdict, and the lines that matter."""
+        start = time.monotonic()
+        seconds = round(min(part.seconds * self._options.patience, self._deadline - start))
+        if seconds < 5:
+            return "NOT RUN", ""
+        code, output = _launch(part, seconds)
+        took, lines = time.monotonic() - start, output.splitlines()
+        shown = list(dict.fromkeys(line for line in lines if re.search(part.shows, line)))
+        if code == 0 and shown:
+            verdict, shown = "ok", shown if part.name.startswith("timings") else shown[-1:]
+        else:
+            verdict = "TIMED OUT" if took >= seconds else "FAILED"
+            shown += list(dict.fromkeys(filter(_SIGNS_OF_TROUBLE.search, lines)))[-10:] or lines[-10:]
+        details = "".join(f"\n    {line.strip()[:200]}" for line in shown)
+        heading = f"{verdict} in {took:.0f} s: {part.name}"
+        with (self._options.logs / ("passed.log" if verdict == "ok" else "failed.log")).open("a") as log:
+            log.write(f"===== {heading}\n{output}\n")
+        print(f"{heading}{details}\n", end="", flush=True)
+        return verdict, details
 
 
-def paragraphs(rows: list[Row], options: argparse.Namespace) -> list[str]:
-    ms = {row["label"]: row["ms"] for row in rows}
-
-    def share(what: str, ours: str, *bounds: str) -> str:
-        value = 100 * max(ms[bound] for bound in bounds) / ms[ours] if ours in ms else None
-        return reporting.finding(what, value, " %")
-
-    shares = [
-        share("a staged round's speed beside the slower of the copies and the link", STAGED, COPIES, LINK),
-        share("an NCCL round's speed beside a bare send and receive", NCCL, BARE),
-        *(
-            share(f"{name}: gossip's speed beside compute alone", f"{name}: {GOSSIP}", f"{name}: {ALONE}")
-            for name in WORKLOADS
-        ),
-    ]
-    lines = (
-        [row["label"], f"{row['ms']:.1f}", f"{row['host_ms']:.1f}", row.get("route") or ""] for row in rows
-    )
-    return [
-        f"A round mixes {options.parameters:,} float32 parameters. A step is the mean of {options.steps}, in "
-        f"bf16 with AdamW, on {options.batch_size} images, or on 1,024 tokens for each 16 of them.",
-        reporting.table(["work", "ms", "ms until the host returns", "route"], lines),
-        "\n".join(shares),
-    ]
-
-
-def run_cuda_tests() -> None:
-    pytest = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "-p", "no:cacheprovider"]
-    for command in ([*pytest, "tests/unit"], [*local_launcher(4), *pytest, "--with-mpi", "tests/ranks"]):
-        if subprocess.run(["timeout", "300", *command], cwd=Path(__file__).parents[2]).returncode:
-            sys.exit("error: the cuda tests failed, so nothing was timed")
+def _launch(part: Part, seconds: int) -> tuple[int, str]:
+    """Each rank has its own time limit, at which SIGABRT makes Python print the stacks of its threads."""
+    variables = {"OMP_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    with tempfile.TemporaryDirectory(prefix="benchmark-") as folder:
+        python = f"{shlex.quote(sys.executable)} {part.arguments.replace('{out}', folder)}"
+        limited = f"{AS_HOSTS * part.on_nccl} timeout -s ABRT -k 3 {seconds} {python} 2>&1"
+        script = f"ulimit -c 0; cd {shlex.quote(str(ROOT))}; exec env {limited}"
+        launcher = local_launcher(part.ranks) if part.ranks > 1 else []
+        try:
+            done = run_job([*launcher, "sh", "-c", script], seconds + 6, env=variables)
+        except subprocess.TimeoutExpired as error:
+            return 1, (error.stdout or b"").decode(errors="replace")
+        except FileNotFoundError:
+            return 1, "error: there is no mpirun; install the `mpich` extra"
+    return done.returncode, done.stdout + done.stderr
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--tests", action="store_true", help="run the tests marked cuda first")
-    parser.add_argument("--steps", type=int, default=60, help="timed steps of each kind (60)")
-    parser.add_argument("--batch-size", type=int, default=32, help="images a rank; 16 count as a text (32)")
-    parser.add_argument("--parameters", type=int, default=10**8, help="in a timed round (100 million)")
-    parser.add_argument("--device", default="cuda", help="cuda:N puts both ranks on that GPU (cuda)")
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--only", nargs="+", metavar="TEXT", help="run the parts whose name has a TEXT")
+    parser.add_argument("--without", metavar="TEXT", help="leave out those whose name has this")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is a short rehearsal")
+    parser.add_argument("--timeout", type=float, default=450, help="seconds for all parts together (450)")
+    parser.add_argument("--patience", type=float, default=1, help="multiplies each part's time limit (1)")
+    parser.add_argument("--cores", type=int, default=len(os.sched_getaffinity(0)), help="ranks at once (all)")
+    parser.add_argument("--logs", type=Path, default=reporting.RESULTS / "gpu", help="the folder for logs")
     options = parser.parse_args()
-    harness.check_choice([STAGED, NCCL, *WORKLOADS], options)
-    if (
-        not options.device.startswith("cuda")
-        or min(options.steps, options.batch_size, options.parameters) < 1
-    ):
-        parser.error("--device must be cuda or cuda:N, and the counts at least 1")
-    if not torch.cuda.is_available():
-        print("There is no GPU here, so the GPU benchmark was not run.")
-        return
-    if options.tests and not options.folder:
-        run_cuda_tests()
-    rows = harness.run(measure, options, ranks=2, one_host=True, device=options.device)
-    count = "two" if options.device == "cuda" and torch.cuda.device_count() > 1 else "one"
-    title = f"Two ranks on {count} {torch.cuda.get_device_name(options.device)}"
-    reporting.publish("gpu", title, paragraphs(rows, options), rows)
+    if min(options.timeout, options.patience, options.cores) <= 0:
+        parser.error("--timeout, --patience and --cores must be above 0")
+    import torch
+
+    if options.device == "cuda" and not torch.cuda.device_count():
+        sys.exit("error: there is no GPU here; --device cpu rehearses this command")
+    options.logs.mkdir(parents=True, exist_ok=True)
+    for name in ("passed.log", "failed.log"):
+        (options.logs / name).write_text("")
+
+    runner, small = Runner(options), " --steps 2 --texts 1" * (options.device == "cpu")
+    timing = f"-m benchmarks.speed.gpu_step --device {options.device}{small}"
+    runner.start([Part("timings", timing, seconds=90, shows=r"^ *- ")], alone=True)
+    if options.device == "cuda" and torch.cuda.device_count() > 1:
+        runner.start([Part("timings of two GPUs", "-m benchmarks.speed.gpu_pair", 1, 180, "^[|-] ")], True)
+    tests = ThreadPoolExecutor(1).submit(list, test_parts())
+    jobs = list(training_parts(options.device))
+    runner.start(part for part in jobs if not part.name.startswith("train"))
+    runner.start(tests.result())
+    runner.start(part for part in jobs if part.name.startswith("train"))
+
+    results = [(part.name, *verdict.result()) for part, verdict in runner.verdicts]
+    if not results:
+        sys.exit("error: no part has such a name; they begin with timings, main job, nccl, tests or train")
+    bad = [name for name, verdict, _ in results if verdict != "ok"]
+    summary = "".join(
+        f"{verdict}: {name}{details if name.startswith(('timings', 'main')) else ''}\n"
+        for name, verdict, details in results
+        if name in bad or name.startswith(("timings", "main"))
+    )
+    summary += f"{len(results) - len(bad)} of {len(results)} parts passed. The logs are in {options.logs}."
+    (options.logs / "summary.txt").write_text(summary + "\n")
+    print(f"\n{summary}")
+    sys.exit(bool(bad))
 
 
 if __name__ == "__main__":

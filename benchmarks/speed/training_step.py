@@ -10,12 +10,14 @@ import torchvision
 
 from benchmarks.common import harness, reporting
 from benchmarks.common.contenders import DDP, Contender, DecentDP, Gossip, PowerSGD, Traffic
+from benchmarks.common.diloco_peers import TorchftDiLoCo
 from benchmarks.common.harness import Job, Row
 from benchmarks.common.hosts import interface_bytes
 
 CONTENDERS = [
     Contender(),
     Traffic(0.01, overlap=True),
+    TorchftDiLoCo(period=100, lr=0.7, momentum=0.9),  # the same bytes, since it sends float32
     *(
         Gossip(bf16=bf16, overlap=overlap, piece_kb=piece_kb)
         for bf16 in (False, True)
@@ -56,14 +58,16 @@ def step_ms(job: Job, contender: Contender, steps: int, batch_size: int) -> floa
 
 
 def measure(job: Job, options: argparse.Namespace) -> Iterator[Row]:
-    steps = WARM_UP + options.steps
     times: dict[Contender, list[float]] = {contender: [] for contender in harness.chosen(CONTENDERS, options)}
     for _ in range(options.rounds):  # in turns, so that one slow spell decides nothing
         for contender, samples in times.items():
+            period = getattr(contender, "period", 1)  # whole periods, or its rare exchange would be missed
+            timed = -(-options.steps // period) * period
+            steps = WARM_UP + timed
             contender.start(resnet18())
             job.barrier()
             counter = interface_bytes()
-            samples.append(step_ms(job, contender, options.steps, batch_size=16))
+            samples.append(step_ms(job, contender, timed, batch_size=16))
             sent = job.traffic_since(counter)
             job.check_traffic(contender, steps, sent)
             contender.close()
@@ -90,12 +94,16 @@ def main() -> None:
             "`traffic=0.01` overlapped, time over compute alone",
             speed("compute alone", "traffic 0.01 overlapped"),
         ),
+        reporting.finding(
+            "Its speed over torchft's DiLoCo", speed("traffic 0.01 overlapped", "torchft DiLoCo")
+        ),
         reporting.finding("Overlapped, speed over Decent-DP's", speed(fp32, "Decent-DP")),
         reporting.finding("With bf16, speed over Decent-DP's", speed(bf16, "Decent-DP")),
         reporting.finding("With bf16, speed over DDP's", speed(bf16, "DDP")),
     ]
     paragraphs = [
         f"Mean of {options.steps} steps after {WARM_UP} to warm up; the median of {options.rounds} turns. "
+        "DiLoCo is timed over whole periods. "
         "Bytes are the interface's count for a rank, with the warm-up, in which PowerSGD sends two whole "
         "gradients. Ratios compare each family's best setting.",
         reporting.table(

@@ -98,9 +98,13 @@ def tune(device: torch.device, deterministic: bool) -> None:
 
 
 def nccl_identity(device: torch.device) -> str | None:
-    """What tells this GPU from all others, if NCCL can use it."""
-    usable = device.type == "cuda" and torch.distributed.is_nccl_available()
-    return str(torch.cuda.get_device_properties(device).uuid) if usable else None
+    """What tells this GPU from all others, if NCCL can use it.
+
+    Ranks may share a GPU if NCCL_HOSTID makes NCCL take them for different hosts.
+    """
+    if device.type != "cuda" or not torch.distributed.is_nccl_available():
+        return None
+    return f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}"
 
 
 def generator(seed: int, device: torch.device) -> torch.Generator:

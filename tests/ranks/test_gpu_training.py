@@ -99,7 +99,7 @@ def test_compiled_and_channels_last_learn_the_same(comm, shared_path, monkeypatc
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(("own_gpus", "only", "count"), [(True, ["round"], 5), (False, ["NCCL", "toy"], 3)])
 def test_the_benchmark_fills_its_table(comm, monkeypatch, own_gpus, only, count):
-    from benchmarks.speed import gpu as benchmark
+    from benchmarks.speed import gpu_pair as benchmark
 
     workload = {"toy": lambda size: (toys.plain(), torch.ones(size, toys.FEATURES), torch.zeros(size).long())}
     for name, value in {"WORKLOADS": workload, "ROUNDS": 1, "WARM_UP": 1}.items():
