@@ -28,8 +28,9 @@ bench: .venv-openmpi/installed
 	$(BIN)/pip install --quiet 'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*'
 	$(OPEN_MPI)/python -m benchmarks $(ARGS)
 
-bench-gpu: .venv/installed-dev
-	$(BIN)/python -m benchmarks.speed.gpu --tests $(ARGS)
+# It installs nothing, so that it runs without a network: in .venv if there is one, and else in PYTHON.
+bench-gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.speed.gpu $(ARGS)
 
 .venv/installed: setup.cfg setup.py
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -25,7 +25,8 @@ SMOKE_FLAGS = {
     "robustness.asynchronous": "--seconds 0.5",
     "resources.memory": "--width 400",
     "speed.scaling": "--ranks 4 --mb 0.2",
-    "speed.gpu": "--steps 2",
+    "speed.step_cost": "--steps 1 --without 70M",
+    "speed.gpu_pair": "--steps 2",
 }
 MODULES = {module.partition(".")[2]: module for module in SMOKE_FLAGS}
 
@@ -38,7 +39,7 @@ def main() -> None:
     if unknown := set(options.names) - set(MODULES):
         parser.error(f"no benchmark {', '.join(sorted(unknown))}; choose from {', '.join(MODULES)}")
     names = options.names or list(MODULES)
-    if set(names) - {"mixing", "asynchronous", "gpu"} and (reason := unavailable()):
+    if set(names) - {"mixing", "asynchronous", "step_cost", "gpu_pair"} and (reason := unavailable()):
         sys.exit(f"error: {reason}")
     failed = []
     for name in names:
