@@ -37,7 +37,12 @@ from decentsgd.world import World, init, leave
 
 _WHAT = "while profiling"
 _AUTOCAST = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
-_OPTIMIZERS = {"adam": "torch.optim:Adam", "adamw": "torch.optim:AdamW", "qgm": "decentsgd.optim:QGM"}
+_OPTIMIZERS = {
+    "adam": "torch.optim:Adam",
+    "adamw": "torch.optim:AdamW",
+    "muon": "decentsgd.muon:Muon",
+    "qgm": "decentsgd.optim:QGM",
+}
 _SWEEP_BYTES = (2**25, 2**28)
 
 

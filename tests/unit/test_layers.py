@@ -14,7 +14,7 @@ LAYERS = [
     {"train", "evaluate", "plan", "profile", "report", "__main__"},
     {"reporting", "planning"},
     {"training", "integrations"},
-    {"gossip", "asynchronous", "pipeline", "profiling"},
+    {"gossip", "asynchronous", "muon", "pipeline", "profiling"},
     {"engine"},
     {"algorithms", "world"},
     {"exchange", "data"},

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from decentsgd.comm import devices
+from decentsgd.errors import InputError
+from decentsgd.muon import Muon, hidden_matrices
 from decentsgd.optim import QGM
 from decentsgd.training.job.learners import Batch, Learner, Outcome
 from decentsgd.training.options.resolved import Options
@@ -23,9 +25,9 @@ FIRST_SCALE = 2.0**16
 STEPS_BEFORE_GROWTH = 2000
 
 
-def learning_rate(options: Options, epochs_done: float, horizon: float) -> float:
-    """The rate of the step that starts after `epochs_done` epochs. A cosine reaches 0 at `horizon`."""
-    warmup = options.warmup_epochs
+def learning_rate(options: Options, epochs_done: float, horizon: float, warmup: float | None = None) -> float:
+    """The rate of the step that starts after `epochs_done` epochs. A cosine and wsd reach 0 at `horizon`."""
+    warmup = options.warmup_epochs if warmup is None else warmup
     if epochs_done < warmup:
         return options.warmup_from + (options.lr - options.warmup_from) * epochs_done / warmup
     if options.lr_schedule == "step":
@@ -34,19 +36,54 @@ def learning_rate(options: Options, epochs_done: float, horizon: float) -> float
         if epochs_done >= horizon:
             return 0.0
         return options.lr * (1 + math.cos(math.pi * (epochs_done - warmup) / (horizon - warmup))) / 2
+    if options.lr_schedule == "wsd" and options.decay_share:
+        left = horizon - epochs_done
+        return (
+            options.lr * min(1, left / min(options.decay_share * horizon, horizon - warmup))
+            if left > 0
+            else 0.0
+        )
     return options.lr
 
 
-def _optimizer(parameters: list[torch.nn.Parameter], options: Options) -> torch.optim.Optimizer:
+def moved_schedule(options: Options, horizon: float, now: float, end: float) -> str | None:
+    """What to tell the user if the schedule must follow a resumed run's new `end`. All are in epochs."""
+    if options.lr_schedule == "cosine" and end > horizon + 1e-9:
+        return "the cosine is stretched to the new length, so the learning rate rises before it falls"
+    if options.lr_schedule == "wsd" and end > now and abs(end - horizon) > 1e-9:
+        rises = end > horizon and now > (1 - options.decay_share) * horizon
+        return "the decay moves to the new end of the run" + ", so the learning rate rises again" * rises
+    return None
+
+
+def muon_matrices(model: torch.nn.Module, options: Options, name: str) -> set[str]:
+    """The names of the parameters that Muon steps."""
+    if options.optimizer != "muon":
+        return set()
+    if not (hidden := hidden_matrices(model)):
+        raise InputError(
+            f"--optimizer muon steps the matrices between the first and the last layer, and {name} has none "
+            "to train; use adamw"
+        )
+    return hidden
+
+
+def _optimizer(
+    parameters: list[torch.nn.Parameter], hidden: list[torch.nn.Parameter], options: Options
+) -> torch.optim.Optimizer:
     kinds: dict[str, Any] = {
         "sgd": torch.optim.SGD,
         "qgm": QGM,
         "adam": torch.optim.Adam,
         "adamw": torch.optim.AdamW,
+        "muon": Muon,
     }
     unused = options.without_effect()
     names = [name for name in ("lr", "weight_decay", "momentum", "nesterov") if name not in unused]
-    return _eager(kinds[options.optimizer])(parameters, **{name: getattr(options, name) for name in names})
+    settings = {name: getattr(options, name) for name in names} | (
+        {"hidden": hidden} if options.optimizer == "muon" else {}
+    )
+    return _eager(kinds[options.optimizer])(parameters, **settings)
 
 
 @functools.cache
@@ -63,10 +100,11 @@ def _eager(kind: Any) -> Any:
 class LocalStep:
     """All that a rank does in a step before it talks to other replicas."""
 
-    def __init__(self, learner: Learner, options: Options) -> None:
+    def __init__(self, learner: Learner, options: Options, hidden: Collection[str] = ()) -> None:
         self._learner = learner
         self._parameters = [parameter for parameter in learner.module.parameters() if parameter.requires_grad]
-        self.optimizer = _optimizer(self._parameters, options) if self._parameters else None
+        matrices = [parameter for name, parameter in learner.module.named_parameters() if name in hidden]
+        self.optimizer = _optimizer(self._parameters, matrices, options) if self._parameters else None
         self._clip_norm = options.clip_norm
         self._amp = torch.autocast(
             learner.device.type, dtype=AMP_TYPES.get(options.amp or ""), enabled=options.amp is not None

@@ -21,7 +21,7 @@ from decentsgd.training.job.clock import ModelledClock, modelled_links
 from decentsgd.training.job.console import Console
 from decentsgd.training.job.health import Health
 from decentsgd.training.job.learners import build_learner
-from decentsgd.training.job.optimizing import LocalStep
+from decentsgd.training.job.optimizing import LocalStep, muon_matrices
 from decentsgd.training.job.parts import Job
 from decentsgd.training.job.progress import Progress, check_goal
 from decentsgd.training.methods import building
@@ -80,6 +80,7 @@ def set_up(
     check_goal(options, work.task, metrics)
     if dealer.smallest_batch < 2 * (options.microbatches if options.stages > 1 else 1):
         everywhere(lambda: work.refuse_lone_examples(model))
+    hidden = muon_matrices(model, options, work.model_name)  # while the model is not yet cut into stages
     parameters = sum(parameter.numel() for parameter in model.parameters())
 
     progress = Progress()
@@ -92,7 +93,7 @@ def set_up(
             progress = snapshots.restore_average(found, model, work.model_name, channel)
     learner = everywhere(lambda: build_learner(options, model, work.task, metrics, world, fixed, example))
     shared.callback(learner.close)
-    local_step = LocalStep(learner, options)
+    local_step = LocalStep(learner, options, hidden)
     optimizer = local_step.optimizer
     method = everywhere(
         lambda: building.build_method(options, learner, optimizer, graph, rule, schedule, fixed.piece_bytes)

@@ -17,6 +17,7 @@ from decentsgd.engine import derived_buffers
 from decentsgd.errors import InputError
 from decentsgd.graph_manager import SCHEDULES
 from decentsgd.training.job.evaluation import condensed
+from decentsgd.training.job.optimizing import moved_schedule
 from decentsgd.training.job.parts import Job
 from decentsgd.training.job.progress import Progress, Tally, absent_lines
 from decentsgd.training.storage import resuming
@@ -120,11 +121,11 @@ def restore(job: Job, found: Checkpoint) -> list[str]:
         states = (state["mixer"] | {"dead": dead} for _, state in found.states())
         _resume_gossip(job, states)
     end = job.epochs_after(job.last_step)
-    if job.options.lr_schedule == "cosine" and end > job.constants.horizon + 1e-9:
+    if note := moved_schedule(job.options, job.constants.horizon, job.epochs_after(job.progress.step), end):
         job.constants = dataclasses.replace(job.constants, horizon=end)
         length = "steps" if stored.options.get("steps") else "epochs"
         before[length] = stored.options[length]
-        notes.append("the cosine is stretched to the new length, so the learning rate rises before it falls")
+        notes.append(note)
     if (before or notes) and not resuming.has_finished(job.options, stored):
         # One that lacks files cannot take the run back, and keeping one for each lost host would fill disks.
         kept = None if found.lost and before.keys() == {"ranks"} else f"checkpoints/{found.folder.name}"

@@ -120,7 +120,9 @@ class Steps:
         options, method, count = job.options, job.method, job.dealer.steps
         sizes = [len(batch) for batch in deal.batches]
         seed_generators(deal.seed + job.channel.rank, job.learner.device)
-        lr = learning_rate(options, job.epochs_after(progress.step), job.constants.horizon)
+        lr = learning_rate(
+            options, job.epochs_after(progress.step), job.constants.horizon, job.constants.warmup
+        )
         outcome = job.local_step(batches, sizes, lr, method.after_backward)
 
         leads = method.leads(progress.step_in_epoch, count, options.leader_every)

@@ -15,6 +15,10 @@ WITHOUT_A_GRAPH = ("overlap", "delay", "wire", "sites")
 _MODELLING = "compute_ms link_mbit latency_ms"
 
 
+def _warms_up(options: Flags) -> bool:
+    return bool(options.warmup_epochs or options.warmup_steps)
+
+
 def without_effect(options: Flags, of_gossip: list[str]) -> dict[str, str]:
     algorithm = f"with --algorithm {options.algorithm}"
     gossip = " ".join(name for name in of_gossip if name not in WITHOUT_A_GRAPH)
@@ -46,9 +50,12 @@ def without_effect(options: Flags, of_gossip: list[str]) -> dict[str, str]:
         (not options.virtual, _MODELLING, "without --virtual, since real ranks measure their time"),
         (task, task.unused if task else "", f"with --task {options.task}"),
         ("adam" in options.optimizer, "momentum nesterov", f"with --optimizer {options.optimizer}"),
+        (options.optimizer == "muon", "nesterov", "with --optimizer muon, which always uses it"),
         (options.momentum == 0, "nesterov", "with --momentum 0"),
         (options.lr_schedule != "step", "lr_milestones", "without --lr-schedule step"),
-        (options.warmup_epochs == 0, "warmup_from", "without --warmup-epochs"),
+        (options.lr_schedule != "wsd", "decay_share", "without --lr-schedule wsd"),
+        (options.warmup_steps is not None, "warmup_epochs", "with --warmup-steps"),
+        (not _warms_up(options), "warmup_from", "without --warmup-epochs or --warmup-steps"),
         (whole, "microbatches pipeline_schedule balance", "without --stages of 2 or more"),
         (whole and options.algorithm != "ddp", "backend", "without --stages or --algorithm ddp"),
         (
@@ -92,5 +99,5 @@ def check(options: Flags) -> None:
         raise InputError("--amp fp16 would put one rank's overflow into powersgd's error memory; use bf16")
     if options.balance is not None and len(options.balance) != options.stages:
         raise InputError(f"--balance lists {len(options.balance)} stages but --stages is {options.stages}")
-    if options.warmup_epochs and options.warmup_from >= options.lr:
+    if _warms_up(options) and options.warmup_from >= options.lr:
         raise InputError(f"--warmup-from {options.warmup_from} must be below --lr {options.lr}")

@@ -240,10 +240,13 @@ class Flags:
     )
 
     optimizer: str = _flag(
-        "sgd", "NAME", values.choice("sgd", "adam", "adamw", "qgm"), "sgd, adam, adamw or qgm"
+        "sgd",
+        "NAME",
+        values.choice("sgd", "adam", "adamw", "muon", "qgm"),
+        "sgd, adam, adamw, qgm, or muon for the hidden matrices with adamw for the rest",
     )
-    lr: float = _flag(0.03, "LR", values.positive, "learning rate; 0.001 by default for adam and adamw")
-    momentum: float = _flag(0.9, "M", values.below_one, "momentum of sgd and qgm")
+    lr: float = _flag(0.03, "LR", values.positive, "learning rate; 0.001 by default for adam, adamw and muon")
+    momentum: float = _flag(0.9, "M", values.below_one, "momentum of sgd and qgm; 0.95 by default for muon")
     nesterov: bool = _switch("Nesterov momentum")
     weight_decay: float = _flag(0.0, "W", values.not_negative, "weight decay")
     batch_size: int = _flag(16, "N", values.count, "examples in one rank's (or one pipeline's) batch")
@@ -258,12 +261,19 @@ class Flags:
         FREE,
     )
     lr_schedule: str = _flag(
-        "constant", "NAME", values.choice("constant", "step", "cosine"), "constant, step or cosine"
+        "constant",
+        "NAME",
+        values.choice("constant", "step", "cosine", "wsd"),
+        "constant, step, cosine, or wsd: a warm-up (by default 5 %% of the run), --lr, and a linear decay",
+    )
+    decay_share: float = _flag(
+        0.2, "SHARE", values.share, "the last part of the run, in which wsd falls to 0"
     )
     lr_milestones: tuple[int, ...] = _flag(
         (100, 150), "E,E", values.counts, "epochs after which the step schedule divides the rate by 10"
     )
     warmup_epochs: float = _flag(0.0, "E", values.not_negative, "epochs over which the rate rises to --lr")
+    warmup_steps: int | None = _flag(None, "N", values.natural, "the same in steps")
     warmup_from: float = _flag(0.0, "LR", values.not_negative, "the rate that the warm-up rises from")
     clip_norm: float | None = _flag(None, "NORM", values.positive, "clip the gradient to this norm")
     amp: str | None = _flag(

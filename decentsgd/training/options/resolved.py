@@ -28,8 +28,11 @@ class Options(Flags):
         """
         task = TASKS.get(given.get("task", "classification"))
         defaults = {**defaults, **(task.defaults if task else {})}
-        if "adam" in given.get("optimizer", "") and "adam" not in defaults.get("optimizer", ""):
+        optimizer = given.get("optimizer")
+        if optimizer in ("adam", "adamw", "muon") and "adam" not in defaults.get("optimizer", ""):
             defaults["lr"] = 0.001
+        if optimizer == "muon":
+            defaults["momentum"] = 0.95
         implied = {"schedule": LINK_AWARE} if given.get("comm_seconds") else {}
         chosen = {**defaults, **implied, **given}
         of_gossip = (chosen.keys() & having(GOSSIP)) - set(combinations.WITHOUT_A_GRAPH)

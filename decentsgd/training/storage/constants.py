@@ -10,13 +10,17 @@ from torch import nn
 from decentsgd.formatting import size_text
 from decentsgd.training.options.resolved import Options
 
+_WSD_WARMUP = 0.05
+
 
 @dataclass(frozen=True)
 class Constants:
-    #: The epoch at which a cosine schedule ends.
+    #: The epoch at which a cosine or wsd schedule ends.
     horizon: float
     #: With --steps: the steps that count as an epoch for the learning rate, whatever ranks come and go.
     epoch_steps: int | None = None
+    #: The epochs of the warm-up, where --warmup-epochs does not give them.
+    warmup: float | None = None
     # These may come from --plan.
     balance: list[int] | None = None
     piece_bytes: int | None = None
@@ -27,7 +31,12 @@ def choose(options: Options, model: nn.Module, epoch_steps: int) -> tuple[Consta
     """The settings of a new run, and notes on what it took from the plan."""
     balance = None if options.balance is None else list(options.balance)
     horizon = options.steps / epoch_steps if options.steps else options.epochs
-    fixed = Constants(horizon, epoch_steps if options.steps else None, balance)
+    warmup = None
+    if options.warmup_steps is not None:
+        warmup = options.warmup_steps / epoch_steps
+    elif options.lr_schedule == "wsd" and not (options.warmup_epochs or "warmup_epochs" in options.given):
+        warmup = _WSD_WARMUP * horizon
+    fixed = Constants(horizon, epoch_steps if options.steps else None, warmup, balance)
     if options.plan is None:
         return fixed, []
 
