@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from decentsgd.algorithms import Algorithm, Outer
 from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
-from decentsgd.engine import averaging, ddp, planner, saving, sharding, sites
+from decentsgd.engine import averaging, ddp, planner, saving, sharding, sites, tracing
 from decentsgd.engine.engine import Engine
 from decentsgd.engine.joining import Join
 from decentsgd.engine.layout import lay_out
@@ -67,6 +67,7 @@ class Gossip:
         piece_bytes: the size of the pieces that a model is sent in. It never changes the result.
         seed: for random graphs, schedules, wires and compressors.
         timeout: seconds after which a silent peer raises PeerTimeout.
+        trace: a file for a timeline of all ranks, which Perfetto opens.
         survive: go on without ranks that die. It needs `mpirun --with-ft ulfm`.
         group: the ranks, as `world.group`, a torch.distributed group or an mpi4py communicator; by default
             the whole job. `comm` is another name for it.
@@ -94,6 +95,7 @@ class Gossip:
         piece_bytes: int | None = None,
         seed: int = 0,
         timeout: float = 600.0,
+        trace: str | os.PathLike[str] | None = None,
         survive: bool = False,
         group: Any = None,
         comm: Any = None,
@@ -132,6 +134,9 @@ class Gossip:
             )
             options = given.maths() | {"piece_bytes": str(piece_bytes), "broadcast": str(bool(broadcast))}
             options["site"] = sites.describe_site(site, given.rule, survive)
+            if trace is not None:
+                tracing.check_path(trace)
+            options["trace"] = "none" if trace is None else "a file"
             return given, optimizers, {name: [value] for name, value in options.items()}
 
         given, optimizers, facts = channel.together(check, _START)
@@ -145,6 +150,9 @@ class Gossip:
         self._engine = Engine(model, optimizers, nodes, plan, exchange, equal=bool(broadcast))
         self._announce(self.choice if plan.traffic else None, cautions)
         self._survival = Survival(self._engine) if survive else None
+        self._trace = (
+            None if trace is None else tracing.Trace(trace, channel, self._engine.events, not self.steps)
+        )
         self._join: Join | None = None
         self._awaits_loss = self.algorithm.uses_loss
         self._averaged = self._closed = self._warned_of_floor = False
@@ -188,8 +196,12 @@ class Gossip:
         return self._engine.counters.bytes_sent
 
     def stats(self) -> dict[str, float]:
-        """This rank's counters, for a log. It sends nothing."""
-        return {"steps": self.steps, "members": len(self.alive), **vars(self._engine.counters)}
+        """This rank's figures, for a log. It sends nothing and waits for nothing.
+
+        `wait_seconds` is how long training has stood still for exchanges. `slowest_peer` is the rank that was
+        most waited for of late, or -1. `disagreement` is an estimate from just before a recent exchange.
+        """
+        return {"steps": self.steps, "members": len(self.alive), **self._engine.counters.figures()}
 
     def step(self, loss: float | Tensor | None = None) -> None:
         """Take the method's next step. All ranks call it equally often.
@@ -234,6 +246,8 @@ class Gossip:
         rest = averaging.Rest(self._model, self._channel, self._nodes.counterparts, engine.model.trained)
         engine.average(lasts=True)
         rest.average_()
+        if self._trace is not None:  # many programs end here
+            self._trace.collect()
         self._expect_loss(None, patience=1)
 
     @contextmanager
@@ -308,6 +322,9 @@ class Gossip:
             self._nodes.reshard()
             self._engine.close()
             self._closed = True
+            if self._trace is not None:
+                self._trace.collect()
+                self._trace.close()
             self._nodes.close()
             self._channel.close()
             self._expect_loss(None, patience=1)

@@ -95,6 +95,10 @@ class Algorithm(ABC):
     def after_deaths(self, x: Tensor, everyone: Everyone) -> None:
         """Under `survive`, called on the remaining ranks once they have agreed on who they are."""
 
+    def _share_of_mixing(self, sizes: tuple[int, ...]) -> float:
+        """How much of the weighted average a round carries out. The estimate of the disagreement needs it."""
+        return 1.0
+
     def _has_own(self, hook: str) -> bool:
         """Gossip does the work that a hook needs only for rules that have it."""
         return getattr(type(self), hook) is not getattr(Algorithm, hook)

@@ -37,11 +37,14 @@ class Choco(Algorithm):
 
     def update(self, x: Tensor, neighbours: Neighbours) -> None:
         q = self._codec.for_tensors(neighbours.sizes)
-        gamma = self.gamma or min(0.1, q.stable_gamma(len(x)))
+        gamma = self._share_of_mixing(neighbours.sizes)
         if "pull" in neighbours.state:
             self._with_running_sum(x, neighbours, q, gamma)
         else:
             self._edge_by_edge(x, neighbours, q, gamma)
+
+    def _share_of_mixing(self, sizes: tuple[int, ...]) -> float:
+        return self.gamma or min(0.1, self._codec.for_tensors(sizes).stable_gamma(sum(sizes)))
 
     def _with_running_sum(self, x: Tensor, neighbours: Neighbours, q: ByteCodec, gamma: float) -> None:
         estimate, pull = neighbours.state["estimate"], neighbours.state["pull"]  # pull = Σ w (x̂_j − x̂_i)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from decentsgd.comm import timing
 from decentsgd.comm.channel import Channel
 from decentsgd.comm.transport import Transport
 from decentsgd.exchange.checks import Checks
@@ -95,7 +96,9 @@ class Meeting:
 
         If not, `update` must return with x and the state unchanged, and is then called again.
         """
-        self.cut_short = not self._channel.group.confirm(self._whole, self._what)
+        if self._channel.survive:
+            with timing.waiting_for_all():
+                self.cut_short = not self._channel.group.confirm(self._whole, self._what)
         return not self.cut_short
 
     def report(self, index: int, finite: bool | Tensor) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from decentsgd.comm import devices
+from decentsgd.comm import devices, timing
 from decentsgd.comm.agreement import Agreement
 from decentsgd.comm.environment import switch
 from decentsgd.comm.group import COLLECTIVE_TAG, TIMEOUT_S, Group, Message, Transfer
@@ -75,7 +75,7 @@ class Channel(Agreement):
 
     def wait(self, transfers: Sequence[Transfer], what: str, timeout: float | None = None) -> bool:
         """Complete the transfers, or raise PeerTimeout. Returns whether none was lost with a dead peer."""
-        self.group.wait(transfers, what, timeout)
+        timing.wait_for(self.group, transfers, what, timeout)
         complete = True
         for transfer in transfers:
             if transfer.lost:

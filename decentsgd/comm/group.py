@@ -43,6 +43,8 @@ class Transfer:
     """A message on its way. `lost` is set if the peer died, which only a surviving group tolerates."""
 
     lost = False
+    #: When it was seen to be over, by `timing.now`. A group that does not set it names no slow peer.
+    ended = 0.0
     #: For the layer above: where a staged message goes once it has arrived.
     destination: Tensor | None = None
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from decentsgd.algorithms import Algorithm, Step
+from decentsgd.comm import timing
 from decentsgd.engine import averaging
-from decentsgd.engine.events import Counters, Events, MembersChanged
+from decentsgd.engine.events import ENCODING, WAITING, Events, Exchanged, MembersChanged
 from decentsgd.engine.exchange import Exchange
 from decentsgd.engine.hooks import OptimizerHooks
 from decentsgd.engine.masters import MasterWeights
@@ -19,6 +20,7 @@ from decentsgd.engine.planner import require_stable_momentum
 from decentsgd.engine.sketch import sketched
 from decentsgd.engine.sliced_model import SlicedModel, plain_tensors
 from decentsgd.engine.slices import Slice
+from decentsgd.engine.stats import Counters
 
 
 class Engine:
@@ -50,6 +52,7 @@ class Engine:
         )
         acts_when_silent = any(map(self.rule._has_own, ("before_rounds", "after_rounds")))
         self._in_every_step = acts_when_silent or nodes.diverges or self.hooks.overwrites is not None
+        self._around_exchanges = WAITING if nodes.place() else ENCODING  # a site's ranks wait for each other
 
     @property
     def rule(self) -> Algorithm:
@@ -65,10 +68,10 @@ class Engine:
         self.hooks.require_common_gradients()
         self._meet_new_optimizers()
         if every is not None and (t + 1) % every == 0:
-            with self._changing(what, in_step=True):
+            with self.events.phase(self._around_exchanges), self._changing(what, in_step=True):
                 self._average_in_step(what)
         elif self._in_every_step or self.model.loop.is_due(t):
-            with self._changing(what, in_step=True):
+            with self.events.phase(self._around_exchanges), self._changing(what, in_step=True):
                 self.model.loop.step(t, self._describe, loss)
         self.set_steps(t + 1)
 
@@ -83,7 +86,7 @@ class Engine:
     def average(self, lasts: bool) -> None:
         """Set the parameters to the rule's exact average of them, with whatever is in flight added."""
         model, what = self.model, "to average the model"
-        with self._changing(what) if lasts else self._as_one_node(what):
+        with self.events.phase("averaging"), self._changing(what) if lasts else self._as_one_node(what):
             for part, change in model.loop.changes():
                 part.of(model.buffers).add_(change)
             averaging.require_finite({"parameters": model.buffers}, self.nodes.channel, what)
@@ -180,10 +183,11 @@ class Engine:
     def _average_in_step(self, what: str) -> None:
         model = self.model
         model.loop.finish()
-        averaging.require_finite({"parameters": model.buffers}, self.nodes.channel, what)
+        with self.events.blocking(Exchanged(self.steps, trips=1)), timing.waiting_for_all():
+            averaging.require_finite({"parameters": model.buffers}, self.nodes.channel, what)
         with model.counting():
             for part in model.slices:
                 step, everyone = self._describe(part), model.everyone(part, True, what)
                 step.averages = True
                 self.rule.before_rounds(part.of(model.buffers), step)
-                model.loop.run_in_place(part, step, partial(self.rule.exact_average, everyone=everyone))
+                model.loop.average(part, step, partial(self.rule.exact_average, everyone=everyone))

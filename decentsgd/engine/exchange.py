@@ -65,6 +65,10 @@ class Exchange(ABC):
     def peers(self, part: Slice, rounds: Rounds) -> tuple[int, ...]:
         """The ranks that these rounds wait for."""
 
+    def reach(self, part: Slice, rounds: Rounds) -> float:
+        """How far these rounds move a rank, as a share of its distance from the mean. Both are squared."""
+        return 1.0
+
     @abstractmethod
     def run(self, x: Tensor, part: Slice, rounds: Rounds, step: Step, loss: float | None) -> int:
         """Carry the rounds out on x, which is the slice or a copy of it. Returns the bytes that were sent."""

@@ -1,6 +1,6 @@
 """Gossip: the schedule says who talks to whom in a step, and the rule is run once for each round."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 
 import torch
@@ -53,6 +53,17 @@ class GossipRounds(Exchange):
 
     def peers(self, part: Slice, rounds: Rounds) -> tuple[int, ...]:
         return tuple(peer for links in rounds for peer in links.weights)
+
+    def reach(self, part: Slice, rounds: Rounds) -> float:
+        """For ranks that have strayed independently, each as far as the others."""
+        size = len(self._nodes.carriers(part.stripe) or self._nodes.channel.members)
+        shares = Counter[int]()
+        for links in rounds:
+            stays = 1 - sum(links.weights.values())
+            shares = Counter({peer: stays * share for peer, share in shares.items()})
+            shares.update(links.weights)
+        squares = sum(shares.values()) ** 2 + sum(share**2 for share in shares.values())
+        return self._plan.rule._share_of_mixing(part.sizes) ** 2 * squares * size / max(1, size - 1)
 
     def run(self, x: Tensor, part: Slice, rounds: Rounds, step: Step, loss: float | None) -> int:
         channel, mixer, before = self._nodes.channel, self._mixer, self._mixer.bytes_sent

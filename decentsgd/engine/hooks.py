@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from decentsgd.algorithms import Step
 from decentsgd.engine.all_ranks import AllRanks
-from decentsgd.engine.events import Sent
+from decentsgd.engine.events import Exchanged
 from decentsgd.engine.optimizers import Optimizers, held_by
 from decentsgd.engine.overwrites import Overwrites
 from decentsgd.engine.plan import OPTIMIZER_HOOKS
@@ -64,9 +64,9 @@ class OptimizerHooks:
         with model.current(), self.optimizers.gradients(model.flat, names) as gradients:
             model.nodes.pool_(gradients, what := f"in step {self._step}")
             for part in model.slices:
-                model.events.emit(
-                    Sent(exchange.average_gradients(part.of(gradients), part, self._step, names))
-                )
+                gradient, report = part.of(gradients), Exchanged(self._step, trips=exchange.trips)
+                with model.events.blocking(report, gradient.device):
+                    report.bytes = exchange.average_gradients(gradient, part, self._step, names)
             model.nodes.spread_(gradients, what)
         self._averaged |= names
         self._has_averaged = True

@@ -10,19 +10,20 @@ In the background an exchange works on a copy. Landing adds what it did to that 
 steps that were taken meanwhile are kept. The result never depends on how long an exchange really takes.
 """
 
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from decentsgd.algorithms import Step
-from decentsgd.engine.events import Events, Landed, Sent, Started
+from decentsgd.engine.events import WAITING, Events, Exchanged, Started
 from decentsgd.engine.exchange import Exchange, Rounds
 from decentsgd.engine.slices import Slice
+from decentsgd.engine.stats import Sampler
 from decentsgd.exchange.scratch import Scratch
 
 
@@ -33,7 +34,7 @@ class _Flight:
     step: Step
     #: The copy that it works on. If `step.before` is None, it ends up holding the change, not the new values.
     values: Tensor
-    peers: tuple[int, ...] = ()
+    report: Exchanged
     memory: Scratch = field(default_factory=Scratch)
     job: Future[None] | None = None
 
@@ -47,6 +48,7 @@ class Loop:
         self._worker = exchange.worker() if delay else None
         self._flights: dict[Slice, _Flight] = {}  # the oldest first
         self._spare = [Scratch()]  # memory that landed flights have left
+        self._sampler = Sampler(slices, buffers)
 
     def step(self, t: int, describe: Callable[[Slice], Step], loss: float | Tensor | None) -> None:
         rule = self._exchange.rule
@@ -64,13 +66,15 @@ class Loop:
                 step.before = x
                 rule.after_rounds(x, step)
 
-    def run_in_place(self, part: Slice, step: Step, run: Callable[[Tensor], object]) -> None:
-        """Let `run` change the model's slice, and then call the rule's `after_rounds`."""
-        rule, x = self._exchange.rule, part.of(self._buffers)
-        if rule._has_own("after_rounds"):
-            step.before = self._spare[-1].get("before", x).copy_(x)
-        run(x)
-        rule.after_rounds(x, step)
+    def average(self, part: Slice, step: Step, average_: Callable[[Tensor], object]) -> None:
+        """In place of the slice's rounds, let `average_` set it to the exact mean."""
+        report = Exchanged(step.number, trips=2)
+
+        def run(x: Tensor) -> None:
+            with self._events.exchanging(report), self._sampler.watching(x, part, report, lambda: 1.0):
+                average_(x)
+
+        self._run_in_place(part, step, report, run)
 
     def is_due(self, t: int) -> bool:
         """Whether step t has anything to land or to start."""
@@ -80,7 +84,8 @@ class Loop:
     def wait(self) -> None:
         """Return once the exchanges in flight have arrived. They do not land."""
         for flight in self._flights.values():
-            self._await(flight)
+            with self._events.phase(WAITING):
+                self._await(flight)
 
     def changes(self) -> list[tuple[Slice, Tensor]]:
         """What the exchanges in flight would add to the model."""
@@ -120,28 +125,41 @@ class Loop:
             rates = [(slice(start, stop), lr) for start, stop, lr in saved["rates"]]
             step, like = Step(saved["step"], part.state, rates, saved["rounds"]), part.of(self._buffers)
             step.before = None if saved["before"] is None else saved["before"].to(like, copy=True)
-            self._flights[part] = _Flight(step, saved["values"].to(like, copy=True))
+            self._flights[part] = _Flight(step, saved["values"].to(like, copy=True), Exchanged(step.number))
 
     def close(self) -> None:
         if self._worker is not None:
             self._worker.close()
 
-    def _start(self, part: Slice, rounds: Rounds, step: Step, loss: float | None) -> None:
-        exchange, emit, x = self._exchange, self._events.emit, part.of(self._buffers)
-        emit(Started(step.number, len(x), part.lead))
-        peers = exchange.peers(part, rounds)
+    def _run_in_place(
+        self, part: Slice, step: Step, report: Exchanged, run: Callable[[Tensor], None]
+    ) -> None:
+        rule, x = self._exchange.rule, part.of(self._buffers)
+        with self._events.landing(part.index, report, x.device):
+            if rule._has_own("after_rounds"):
+                step.before = self._spare[-1].get("before", x).copy_(x)
+            run(x)
+            rule.after_rounds(x, step)
 
-        def run(values: Tensor) -> None:
-            emit(Sent(exchange.run(values, part, rounds, step, loss)))
+    def _start(self, part: Slice, rounds: Rounds, step: Step, loss: float | None) -> None:
+        exchange, events, x = self._exchange, self._events, part.of(self._buffers)
+        events.emit(Started(step.number, len(x), part.lead))
+        report = Exchanged(step.number, len(set(exchange.peers(part, rounds))), exchange.trips * len(rounds))
+        reach = partial(exchange.reach, part, rounds)
+
+        def run(values: Tensor, to_change: bool = False) -> None:
+            with events.exchanging(report), self._sampler.watching(values, part, report, reach, to_change):
+                if to_change:
+                    report.bytes = exchange.run_to_change(values, rounds)
+                else:
+                    report.bytes = exchange.run(values, part, rounds, step, loss)
 
         if self._worker is None:
-            began = time.perf_counter()
-            self.run_in_place(part, step, run)
-            emit(Landed(step.number, time.perf_counter() - began, peers))
+            self._run_in_place(part, step, report, run)
             return
 
         memory = self._spare.pop() if len(self._spare) > 1 else Scratch()
-        flight = self._flights[part] = _Flight(step, memory.get("values", x), peers, memory)
+        flight = self._flights[part] = _Flight(step, memory.get("values", x), report, memory)
         if exchange.has_shortcut(rounds):
             flight.values.copy_(x)
         else:
@@ -150,16 +168,16 @@ class Loop:
         @torch.no_grad()
         def travel() -> None:
             if step.before is None:
-                emit(Sent(exchange.run_to_change(flight.values, rounds)))
+                run(flight.values, to_change=True)
             else:
                 run(flight.values.copy_(step.before))
 
         flight.job = self._worker.submit(travel)
 
     def _land(self, part: Slice) -> None:
-        flight, began = self._flights[part], time.perf_counter()
-        self._await(flight)
-        self._events.emit(Landed(flight.step.number, time.perf_counter() - began, flight.peers))
+        flight = self._flights[part]
+        with self._events.landing(part.index, flight.report, flight.values.device):
+            self._await(flight)
         if flight.step.before is not None:
             self._exchange.rule.after_rounds(flight.values, flight.step)
             flight.values.sub_(flight.step.before)

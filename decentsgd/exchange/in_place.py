@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from decentsgd.comm import timing
 from decentsgd.comm.channel import Channel
 from decentsgd.comm.group import Message
 from decentsgd.exchange.arithmetic import both_finite, is_finite, meet_halfway
@@ -74,5 +75,5 @@ class InPlace:
         """Wait until the partner gets here too, and swap a few bytes with it."""
         group, reply = self._channel.group, bytearray(len(news))
         messages = Message(reply, partner, DATA, False), Message(news, partner, DATA, True)
-        group.wait(group.start(messages), links.what)
+        timing.wait_for(group, group.start(messages), links.what)
         return reply

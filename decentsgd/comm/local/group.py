@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from decentsgd.comm import serialization
+from decentsgd.comm import serialization, timing
 from decentsgd.comm.group import TIMEOUT_S, Group, Memory, Message, Transfer, ranks_by_colour
 from decentsgd.comm.local.scheduler import Scheduler
 from decentsgd.comm.worker import Worker
@@ -33,25 +34,32 @@ class _Collective:
         self._shared, self._function = shared, function
         self._values: dict[int, Any] = {}
         self._outcome: Future[Any] = Future()
+        self._last = 0.0, timing.NOBODY  # when the last rank came by its own clock, and which that was
 
     def arrive(self, rank: int, value: Any) -> bool:
         self._values[rank] = value
+        self._last = max(self._last, (timing.now(), self._shared.job_ranks[rank]))
         if len(self._values) < len(self._shared.job_ranks):
             return False
+        came = timing.now()
         try:
             self._outcome.set_result(self._function([value for _, value in sorted(self._values.items())]))
         except Exception as error:
             self._outcome.set_exception(error)
         self._shared.scheduler.trim_memory()
+        timing.set_clock(came)  # that was work for all ranks, and must not make this one look slow
         for job_rank in self._shared.job_ranks:
             self._shared.scheduler.wake(job_rank)
         return True
 
     def result(self, what: str, timeout: float | None = None) -> Any:
-        ranks = self._shared.job_ranks
+        ranks, began = self._shared.job_ranks, timing.now()
         self._shared.scheduler.wait_until(
             self._outcome.done, lambda: ((r for k, r in enumerate(ranks) if k not in self._values), what)
         )
+        came, last = self._last
+        timing.catch_up(came)
+        timing.note(timing.Wait(began, max(began, came), last))
         return self._outcome.result()
 
 
@@ -81,6 +89,7 @@ class LocalGroup(Group):
     def start(self, messages: Sequence[Message]) -> list[LocalTransfer]:
         transfers = [LocalTransfer(message) for message in messages]
         for transfer in transfers:
+            transfer.ended = timing.now()
             _, peer, tag, outgoing = transfer.message
             key = (self.rank, peer, tag) if outgoing else (peer, self.rank, tag)
             queue = self._shared.unmatched.get(key)
@@ -93,6 +102,7 @@ class LocalGroup(Group):
             send, receive = (transfer, theirs) if outgoing else (theirs, transfer)
             receive.fits = _copy(send.message.memory, receive.message.memory)
             send.complete = receive.complete = True
+            send.ended = receive.ended = max(send.ended, receive.ended)
             self._shared.scheduler.wake(self.job_ranks[peer])
         return transfers
 
@@ -105,6 +115,7 @@ class LocalGroup(Group):
                 )
             if not transfer.fits:
                 raise self.size_mismatch(transfer.message)
+        timing.catch_up(max((transfer.ended for transfer in transfers), default=0.0))
 
     def split(self, colour: int | None, key: int) -> LocalGroup | None:
         def make_groups(choices: list[tuple[int | None, int]]) -> dict[int, tuple[SharedState, int]]:
@@ -159,18 +170,20 @@ class LocalGroup(Group):
 class _ScheduledWorker(Worker):
     def __init__(self, scheduler: Scheduler, rank: int) -> None:
         self._scheduler, self._rank = scheduler, rank
-        self._jobs: deque[tuple[Callable[[], None], Future[None]]] = deque()
+        self._jobs: deque[tuple[Callable[[], None], Future[None], float]] = deque()
+        self._ends = weakref.WeakKeyDictionary[Future[None], float]()
         self._closed = False
         scheduler.spawn(rank, self._serve)
 
     def submit(self, job: Callable[[], None]) -> Future[None]:
         future: Future[None] = Future()
-        self._jobs.append((job, future))
+        self._jobs.append((job, future, timing.now()))
         self._scheduler.wake(self._rank)
         return future
 
     def result(self, future: Future[None]) -> None:
         self._scheduler.wait_until(future.done)
+        timing.catch_up(self._ends[future])
         future.result()
 
     def close(self) -> None:
@@ -182,11 +195,13 @@ class _ScheduledWorker(Worker):
             self._scheduler.wait_until(lambda: bool(self._jobs) or self._closed)
             if not self._jobs:
                 return
-            job, future = self._jobs.popleft()
+            job, future, submitted = self._jobs.popleft()
+            timing.catch_up(submitted)
             try:
                 future.set_result(job())
             except Exception as error:
                 future.set_exception(error)
+            self._ends[future] = timing.now()
             self._scheduler.wake(self._rank)
 
 

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from decentsgd.comm import timing
 from decentsgd.comm.group import SAME_CALLS
 from decentsgd.comm.local.randomness import RandomState
 from decentsgd.errors import InputError, PeerTimeout
@@ -35,6 +36,7 @@ class _Task:
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
+        self.born = timing.now()
         self.blocked = False
         self.reason: Reason = None
         self.gate = threading.Lock()
@@ -100,8 +102,10 @@ class Scheduler:
             if task is None:
                 raise InputError("a virtual rank can talk only from the thread that simulate() gave it")
             task.blocked, task.reason = True, reason
+            stopped = timing.now()
             self._switch()
             task.gate.acquire()
+            timing.set_clock(stopped)
 
     def wake(self, rank: int) -> None:
         for task in self._tasks[rank]:
@@ -126,6 +130,7 @@ class Scheduler:
     def _run(self, task: _Task, function: Callable[[], None]) -> None:
         self._own.task = task
         task.gate.acquire()
+        timing.set_clock(task.born)
         try:
             if not self._ending:
                 function()

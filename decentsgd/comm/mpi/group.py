@@ -58,6 +58,7 @@ class MpiTransfer(Transfer):
             if status is not None and status.Get_count() != count:
                 raise self._group.size_mismatch(self.message)
             del self._requests[0]
+            self.ended = time.perf_counter()
         return True
 
     def abandon(self) -> None:

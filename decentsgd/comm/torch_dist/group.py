@@ -84,7 +84,7 @@ class TorchGroup(Group):
             if transfer.work is not None:
                 try:
                     transfer.work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
-                    transfer.work = None
+                    transfer.work, transfer.ended = None, time.perf_counter()
                 except RuntimeError as error:  # gloo has no exception of its own for either cause
                     cause = error
             if not transfer.done():

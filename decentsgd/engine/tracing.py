@@ -1,0 +1,239 @@
+"""A timeline of all ranks, in the Trace Event Format that Perfetto opens.
+
+Each rank keeps its latest events as text, and has one line of the file. Every few seconds a thread replaces
+the lines of this process's ranks and keeps the others. So the file is always whole, and holds all ranks that
+share its disk, dead ones too. `Trace.collect` fetches the lines of ranks on other disks.
+"""
+
+from __future__ import annotations
+
+import atexit
+import json
+import logging
+import os
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+
+from decentsgd import storage
+from decentsgd.comm import timing
+from decentsgd.comm.agreement import Agreement
+from decentsgd.engine.events import COMPUTE, ENCODING, Event, Events, Exchanged, MembersChanged, Phase
+from decentsgd.errors import Failure, InputError
+
+MOST_BYTES = 2**25
+_MOST_EVENTS, _MOST_EVENTS_A_RANK = 150_000, 20_000  # these leave room for ranks that have gone
+_WRITE_EVERY_S = 5.0
+_TRAINING, _EXCHANGES = 1, 2  # a rank's tracks
+_HEAD, _TAIL = '{"otherData":{"writer":"decentsgd"},"traceEvents":[\n', "\n]}\n"
+_WALL = time.time() - time.perf_counter()
+
+_log = logging.getLogger("decentsgd")
+
+
+def check_path(path: object) -> None:
+    """A trace replaces only an earlier trace."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InputError(f"trace must be the name of a file, such as trace.json, not {path!r}")
+    file = _resolved(path)
+    try:
+        if file.exists() and not (file.is_file() and _HEAD.encode().startswith(_start_of(file))):
+            raise InputError(f"{path} is there already and is not a trace of decentsgd; name another file")
+        with _lock_of(file):  # which also makes the folder
+            pass
+    except OSError as error:
+        raise InputError(f"cannot write the trace {path}: {error.strerror or error}") from None
+
+
+class Trace:
+    """One rank's listener. All ranks construct it together. `afresh` empties the file."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], channel: Agreement, events: Events, afresh: bool
+    ) -> None:
+        self._channel, self._file = channel, _file_at(_resolved(path))
+        if afresh:
+            self._file.empty()
+        self._offset = _WALL + _clock_correction(channel)
+        self._events = deque[str](maxlen=min(_MOST_EVENTS_A_RANK, _MOST_EVENTS // len(channel.members)))
+        self._changes = deque[str](maxlen=100)  # of members, which outlast the other events
+        self._phase = Phase(COMPUTE, timing.now())
+        self._rank = self._enter()
+        events.listeners.append(self._note)
+
+    def _note(self, event: Event) -> None:
+        if isinstance(event, Phase):
+            self._span(_TRAINING, self._phase.name, self._phase.at, event.at)
+            self._phase = event
+        elif isinstance(event, Exchanged):
+            self._exchange(event)
+        elif isinstance(event, MembersChanged):
+            self._members(event)
+        else:
+            return
+        self._file.is_stale = True
+        if isinstance(event, Phase) and event.failed:  # the launcher may be about to kill this process
+            self._file.write()
+
+    def collect(self) -> None:
+        """Write all live ranks' lines on the first rank's disk. Collective."""
+        channel = self._channel
+        mine = zlib.compress(self.line().encode(), 1)
+        lines = channel.gather(mine, "to write the trace", channel.patience)
+        if channel.is_first:
+            self._file.write([zlib.decompress(line).decode() for line in lines.values()])
+        channel.barrier("to write the trace", channel.patience)
+
+    def close(self) -> None:
+        self._file.leave(self._rank, self)
+
+    def line(self) -> str:
+        rank, (phase, since, _) = self._rank, self._phase
+        names = [("process_name", 0, f"rank {rank}")]
+        names += [("thread_name", _TRAINING, "training"), ("thread_name", _EXCHANGES, "exchanges")]
+        texts = [
+            f'{{"pid":{rank},"tid":{track},"ph":"M","name":"{kind}","args":{{"name":"{name}"}}}}'
+            for kind, track, name in names
+        ]
+        texts += [*self._changes.copy(), *self._events.copy()]
+        if phase != COMPUTE:  # it has no end yet, and a rank that hangs is found here
+            texts.append(
+                f'{{"pid":{rank},"tid":{_TRAINING},"ph":"B","name":"{phase}","ts":{self._us(since)}}}'
+            )
+        return ",".join(texts)
+
+    def _enter(self) -> int:
+        rank = self._channel.job_ranks[self._channel.rank]
+        self._file.enter(rank, self)
+        return rank
+
+    def _exchange(self, exchange: Exchanged) -> None:
+        since, step = exchange.began, f'"step":{exchange.step}'
+        for began, ended, peer in exchange.waits:
+            self._span(_EXCHANGES, ENCODING, since, began, step)
+            late = "" if peer == timing.NOBODY else f',"last to come":{peer}'
+            self._span(_EXCHANGES, "transfer", began, ended, step + late)
+            since = ended
+        self._span(_EXCHANGES, ENCODING, since, exchange.ended, f'{step},"bytes sent":{exchange.bytes}')
+
+    def _members(self, change: MembersChanged) -> None:
+        names = self._channel.job_ranks
+        if names[self._channel.rank] != self._rank:  # it was dropped, and has come back as a newcomer
+            self._file.leave(self._rank, self)
+            self._events.clear()
+            self._changes.clear()
+            self._rank = self._enter()
+        facts = {
+            "step": change.step,
+            "left": str([names[rank] for rank in change.before if rank not in change.now]),
+            "joined": str([names[rank] for rank in change.now if rank not in change.before]),
+        }
+        place = {"pid": self._rank, "tid": _TRAINING, "ph": "i", "s": "p", "ts": self._us(timing.now())}
+        self._changes.append(json.dumps(place | {"name": "members changed", "args": facts}))
+
+    def _span(self, track: int, name: str, began: float, ended: float, facts: str = "") -> None:
+        if (length := self._us(ended) - (start := self._us(began))) > 0:
+            self._events.append(
+                f'{{"pid":{self._rank},"tid":{track},"ph":"X","name":"{name}","ts":{start},"dur":{length},'
+                f'"args":{{{facts}}}}}'
+            )
+
+    def _us(self, seconds: float) -> int:
+        return round((seconds + self._offset) * 1e6)
+
+
+def _clock_correction(channel: Agreement) -> float:
+    """What to add to this host's clock to get the first rank's. A clock that may be right is left alone."""
+    earliest = _WALL + timing.now()
+    channel.barrier("at start-up")
+    own = _WALL + timing.now()
+    first = next(iter(channel.gather(own, "at start-up").values()))
+    return 0.0 if earliest <= first <= _WALL + timing.now() else first - own
+
+
+class _File:
+    """The file, as the ranks of one process share it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._traces, self._writing = path, dict[int, Trace](), threading.Lock()
+        self.is_stale = self._has_warned = False
+        self._writer: threading.Thread | None = None
+        atexit.register(self._refresh)
+
+    def empty(self) -> None:
+        self._traces.clear()  # those of a Gossip that was never closed
+        self._path.unlink(missing_ok=True)
+
+    def enter(self, rank: int, trace: Trace) -> None:
+        self._traces[rank] = trace
+        if self._writer is None:
+            self._writer = threading.Thread(target=self._keep_fresh, name="decentsgd trace", daemon=True)
+            self._writer.start()
+
+    def leave(self, rank: int, trace: Trace) -> None:
+        self._refresh()
+        if self._traces.get(rank) is trace:
+            del self._traces[rank]
+        if not self._traces:
+            self._writer = None
+
+    def write(self, fetched: Sequence[str] = ()) -> None:
+        """A trace is not worth a run, so a failure only warns."""
+        try:
+            with self._writing, _lock_of(self._path):
+                self.is_stale = False
+                own = [trace.line() for trace in list(self._traces.values())]
+                storage.write_text(self._path, _merged(self._read(), [*fetched, *own]))
+        except (OSError, Failure) as error:
+            if not self._has_warned:
+                _log.warning(f"note: the trace {self._path} could not be written, and may be old: {error}")
+            self._has_warned = True
+
+    def _read(self) -> list[str]:
+        text = self._path.read_text(errors="replace") if self._path.exists() else ""
+        if not _HEAD.startswith(text[: len(_HEAD)]):
+            raise Failure("another program has written to it")
+        return text[len(_HEAD) : -len(_TAIL)].split(",\n") if text.endswith(_TAIL) else []
+
+    def _refresh(self) -> None:
+        if self.is_stale:
+            self.write()
+
+    def _keep_fresh(self) -> None:
+        """It writes less often where writing is slow, as when many ranks share the file."""
+        while self._writer is threading.current_thread():
+            began = time.monotonic()
+            self._refresh()
+            time.sleep(max(_WRITE_EVERY_S, 100 * (time.monotonic() - began)))
+
+
+_file_at = cache(_File)
+
+
+def _merged(old: Sequence[str], new: Sequence[str]) -> str:
+    """Each rank's newest line. Those that have been silent the longest make room."""
+    lines: dict[str, str] = {}
+    room = MOST_BYTES - len(_HEAD + _TAIL)
+    for line in reversed([*old, *new]):
+        if (rank := line[: line.find(",")]) not in lines and (room := room - len(line) - 2) >= 0:
+            lines[rank] = line
+    return _HEAD + ",\n".join(reversed(lines.values())) + _TAIL
+
+
+def _resolved(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def _start_of(file: Path) -> bytes:
+    with file.open("rb") as opened:
+        return opened.read(len(_HEAD))
+
+
+def _lock_of(file: Path) -> FileLock:
+    return FileLock(file.with_name(f".{file.name}.lock"), timeout=30)
