@@ -32,7 +32,7 @@ bench: .venv-openmpi/installed
 bench-gpu:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.speed.gpu $(ARGS)
 
-.venv/installed: setup.cfg setup.py
+.venv/installed: setup.cfg setup.py decentsgd/algorithms/mean/kernels/cpu.c
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[mpich,plot]'
 	touch $@

@@ -57,6 +57,8 @@ class Meeting:
         self.tensors = tensors
         #: Whether `confirm` has found that a rank died.
         self.cut_short = False
+        #: Whether `update` must leave in x what it would have added to x.
+        self.as_change = False
 
     @property
     def size(self) -> int:

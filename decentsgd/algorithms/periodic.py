@@ -39,6 +39,8 @@ class Periodic(Algorithm):
     needs_streaming = True
     #: Whether a meeting never makes the host read a GPU's values, so that it can run over NCCL.
     stays_on_device = False
+    #: Whether `update` heeds `Meeting.as_change`, which saves a copy of the slice under overlap.
+    gives_change = False
 
     @abstractmethod
     def fit(self, tensors: Sequence[Part], ranks: int, traffic: float | None, wire: str | None) -> Fit:

@@ -77,12 +77,13 @@ class AllRanks(Exchange):
         return tuple(rank for rank in self._ranks(part) if rank != self._channel.rank)
 
     def run(self, x: Tensor, part: Slice, rounds: Rounds, step: Step, loss: float | None) -> int:
-        before = self._channel.bytes_sent
-        while True:  # a death makes the survivors meet again
-            self.rule.update(x, meeting := self._meeting(part, step.number, self._parts[part.index]))
-            if not meeting.cut_short:
-                self.checks.start_reading(step.number)
-                return self._channel.bytes_sent - before
+        return self._meet(x, part, step, as_change=False)
+
+    def has_shortcut(self, rounds: Rounds) -> bool:
+        return self.rule.gives_change
+
+    def run_to_change(self, x: Tensor, part: Slice, rounds: Rounds, step: Step) -> int:
+        return self._meet(x, part, step, as_change=True)
 
     def average_gradients(self, gradient: Tensor, part: Slice, t: int, names: set[str]) -> int:
         """Let the rule combine the gradients of the named parameters. Returns the bytes that were sent."""
@@ -95,6 +96,16 @@ class AllRanks(Exchange):
         assert self._transport is not None
         self._transport.close()
         self._channel.close()
+
+    def _meet(self, x: Tensor, part: Slice, step: Step, as_change: bool) -> int:
+        before = self._channel.bytes_sent
+        while True:  # a death makes the survivors meet again
+            meeting = self._meeting(part, step.number, self._parts[part.index])
+            meeting.as_change = as_change
+            self.rule.update(x, meeting)
+            if not meeting.cut_short:
+                self.checks.start_reading(step.number)
+                return self._channel.bytes_sent - before
 
     def _ends_period(self, t: int) -> bool:
         return not self.on_gradients and (t + 1) // self.period > t // self.period

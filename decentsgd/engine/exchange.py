@@ -77,7 +77,7 @@ class Exchange(ABC):
         """Whether `run_to_change` can serve these rounds."""
         return False
 
-    def run_to_change(self, x: Tensor, rounds: Rounds) -> int:
+    def run_to_change(self, x: Tensor, part: Slice, rounds: Rounds, step: Step) -> int:
         """As `run`, but x ends as what would have been added to it. That saves a second copy."""
         raise NotImplementedError
 

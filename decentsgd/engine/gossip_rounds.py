@@ -77,7 +77,7 @@ class GossipRounds(Exchange):
         plain = getattr(self.rule.update, "only_mixes", False) and not self.rule._has_own("after_rounds")
         return plain and len(rounds) == 1
 
-    def run_to_change(self, x: Tensor, rounds: Rounds) -> int:
+    def run_to_change(self, x: Tensor, part: Slice, rounds: Rounds, step: Step) -> int:
         before, (links,) = self._mixer.bytes_sent, rounds
         links = links._replace(key=(*links.key, 0))  # as in a round's first `mix_`
         deque(self._mixer.stream(x, links, change=True), maxlen=0)

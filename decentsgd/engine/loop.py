@@ -150,7 +150,7 @@ class Loop:
         def run(values: Tensor, to_change: bool = False) -> None:
             with events.exchanging(report), self._sampler.watching(values, part, report, reach, to_change):
                 if to_change:
-                    report.bytes = exchange.run_to_change(values, rounds)
+                    report.bytes = exchange.run_to_change(values, part, rounds, step)
                 else:
                     report.bytes = exchange.run(values, part, rounds, step, loss)
 

@@ -1,6 +1,7 @@
 """What travels between a rank and an owner: the rotated code, plain floats, or any codec's messages.
 
-All work on float32 blocks, a row of 256 values each, that hold the tiles of some owners end to end.
+All work on float32 blocks, a row of 256 values each, that hold the tiles of some owners end to end. This file
+has the steps in plain torch, and `fused.py` has faster ones that do the same.
 """
 
 from abc import ABC, abstractmethod
@@ -11,10 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decentsgd.algorithms.mean.tiles import Deal, Tile, blocks_in
+from decentsgd.algorithms.mean.layout import Layout
+from decentsgd.algorithms.mean.tiles import Tile, blocks_in
 from decentsgd.codecs.base import ByteCodec
-from decentsgd.codecs.hadamard import BLOCK, SPACING, Hadamard, block_bytes
+from decentsgd.codecs.hadamard import BLOCK, Hadamard, block_bytes
 
+FARTHEST = 1e15  # a movement beyond this counts as infinite, because sums of its squares would be
 _CPU_PIECE, _GPU_PIECE = 2**9, 2**14  # blocks at a time: within a CPU's cache, and few calls on a GPU
 
 
@@ -35,14 +38,55 @@ class Format(ABC):
             return length
         noise = np.random.default_rng(0).normal(0, 1e-3, (blocks_in(tiles), BLOCK))
         values = torch.from_numpy(noise).float()
-        return len(self.encode(values, torch.zeros_like(values), (tuple(tiles),), 0)[0])
+        return len(self.round(values, torch.zeros_like(values), Layout((tuple(tiles),), values.device), 0)[0])
+
+    def encode(
+        self, values: Tensor, error: Tensor, layout: Layout, seed: int
+    ) -> tuple[Sequence[Tensor], Tensor]:
+        """Each owner's message, and the error that is left after it. The values are used up."""
+        messages = self.round(values, error, layout, seed)
+        self.add_(values, messages, layout, seed, -1)
+        return messages, values.add_(error).to(error.dtype)
+
+    def encode_movement(
+        self, x: Tensor, theta: Tensor, error: Tensor, layout: Layout, seed: int
+    ) -> tuple[Sequence[Tensor], Tensor, Tensor]:
+        """`encode` for x − θ, and whether that is finite. If not, the messages say zero."""
+        d, finite = movement(x, theta, layout)
+        return *self.encode(d, error, layout, seed), finite
+
+    def land(
+        self,
+        x: Tensor,
+        theta: Tensor,
+        error: Tensor,
+        layout: Layout,
+        seed: int,
+        messages: Sequence[Tensor],
+        stays: Tensor,
+        as_change: bool,
+    ) -> None:
+        """θ += what the messages say, and x = θ. With `as_change`, x ends as what that would add to it.
+
+        In the tiles where x stays, x − θ holds what the code has missed, so no error is kept.
+        """
+        self.add_(u := layout.empty(torch.float32).zero_(), messages, layout, seed, 1)
+        error.masked_fill_(layout.per_block(stays), 0)
+        for tile, step, stay in zip(layout.tiles, layout.matrices(u), stays, strict=True):
+            own, common = tile.of(x), tile.of(theta).add_(step).to(x.dtype)
+            if as_change:
+                torch.sub(common, own, out=own).masked_fill_(stay, 0)
+            else:
+                torch.where(stay, own, common, out=own)
 
     @abstractmethod
-    def encode(self, values: Tensor, error: Tensor, deal: Deal, seed: int) -> Sequence[Tensor]:
+    def round(self, values: Tensor, error: Tensor, layout: Layout, seed: int) -> Sequence[Tensor]:
         """For each owner, the bytes of its values plus the error that earlier messages left."""
 
     @abstractmethod
-    def add_(self, target: Tensor, messages: Sequence[Tensor], deal: Deal, seed: int, weight: float) -> None:
+    def add_(
+        self, target: Tensor, messages: Sequence[Tensor], layout: Layout, seed: int, weight: float
+    ) -> None:
         """Add what the owners' messages say, times the weight."""
 
     @abstractmethod
@@ -62,12 +106,14 @@ class Rotated(Format):
     def bytes_for(self, tiles: Sequence[Tile]) -> int:
         return blocks_in(tiles) * block_bytes(self.bits)
 
-    def encode(self, values: Tensor, error: Tensor, deal: Deal, seed: int) -> Sequence[Tensor]:
+    def round(self, values: Tensor, error: Tensor, layout: Layout, seed: int) -> Sequence[Tensor]:
         code = Hadamard(self.bits, seed, values.device)
         rows = torch.cat([code.encode(_with_error(*piece, most=1)) for piece in _pieces(values, error)])
-        return rows.view(-1).split([self.bytes_for(tiles) for tiles in deal])
+        return self._by_owner(rows, layout)
 
-    def add_(self, target: Tensor, messages: Sequence[Tensor], deal: Deal, seed: int, weight: float) -> None:
+    def add_(
+        self, target: Tensor, messages: Sequence[Tensor], layout: Layout, seed: int, weight: float
+    ) -> None:
         code = Hadamard(self.bits, seed, target.device)
         for piece, rows in _pieces(target, torch.cat(tuple(messages)).view(len(target), -1)):
             piece.add_(code.decode(rows), alpha=weight)
@@ -77,6 +123,9 @@ class Rotated(Format):
         code, length = Hadamard(self.bits, seed, rows.device), -(-_piece_length(rows) // len(messages))
         means, energies = zip(*map(code.mean, rows.split(length, 1)), strict=True)
         return torch.cat(means), torch.cat(energies)
+
+    def _by_owner(self, rows: Tensor, layout: Layout) -> Sequence[Tensor]:
+        return rows.view(-1).split([blocks * block_bytes(self.bits) for blocks in layout.blocks_by_owner])
 
 
 @dataclass(frozen=True)
@@ -92,18 +141,20 @@ class Coded(Format):
     def bytes_for(self, tiles: Sequence[Tile]) -> int | None:
         return self._for(tiles).bytes_for(blocks_in(tiles) * BLOCK, torch.float32)
 
-    def encode(self, values: Tensor, error: Tensor, deal: Deal, seed: int) -> Sequence[Tensor]:
+    def round(self, values: Tensor, error: Tensor, layout: Layout, seed: int) -> Sequence[Tensor]:
         # Ranks draw the same numbers, so that equal movements give equal messages. A sparse codec sends
         # mostly old error, and so needs a far higher limit on it.
-        counts = [blocks_in(tiles) for tiles in deal]
+        counts = layout.blocks_by_owner
         return [
             self._for(tiles).encode(_with_error(*own, most=1e3).view(-1), np.random.default_rng(seed))
-            for tiles, *own in zip(deal, values.split(counts), error.split(counts), strict=True)
+            for tiles, *own in zip(layout.deal, values.split(counts), error.split(counts), strict=True)
         ]
 
-    def add_(self, target: Tensor, messages: Sequence[Tensor], deal: Deal, seed: int, weight: float) -> None:
-        pieces = target.split([blocks_in(tiles) for tiles in deal])
-        for tiles, piece, message in zip(deal, pieces, messages, strict=True):
+    def add_(
+        self, target: Tensor, messages: Sequence[Tensor], layout: Layout, seed: int, weight: float
+    ) -> None:
+        pieces = target.split(layout.blocks_by_owner)
+        for tiles, piece, message in zip(layout.deal, pieces, messages, strict=True):
             self._for(tiles).add_(piece.view(-1), message, weight)
 
     def mean(self, messages: Sequence[Tensor], tiles: Sequence[Tile], seed: int) -> tuple[Tensor, Tensor]:
@@ -134,11 +185,14 @@ class Floats(ByteCodec):
         return message.clone().view(self.dtype).to(like.dtype)  # the copy is aligned
 
 
-BY_WIRE: dict[str, Format] = {f"diff{bits}": Rotated(bits) for bits in SPACING} | {
-    "fp16": Coded(Floats(torch.float16), "float16"),
-    "bf16": Coded(Floats(torch.bfloat16), "bfloat16"),
-    "fp32": Coded(Floats(torch.float32), "float32"),
-}
+def movement(x: Tensor, theta: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """x − θ in blocks, and whether that is finite. If not, it is replaced by zeros."""
+    # A 16-bit x set out from θ rounded, and that rounding is no movement.
+    d, start = layout.empty(torch.float32).zero_(), theta.to(x.dtype)
+    for tile, moved in zip(layout.tiles, layout.matrices(d), strict=True):
+        torch.sub(tile.of(x), tile.of(start), out=moved)
+    finite = d.norm(dim=1).max() < FARTHEST
+    return d.masked_fill_(~finite, 0), finite
 
 
 def _with_error(values: Tensor, error: Tensor, *, most: float) -> Tensor:

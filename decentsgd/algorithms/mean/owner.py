@@ -1,26 +1,29 @@
 """The outer step that an owner takes for its tiles. It runs on one rank, so its rounding parts no ranks."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from decentsgd.algorithms.mean.tiles import LARGEST, Tile, energies, per_block
-from decentsgd.codecs.hadamard import BLOCK
-from decentsgd.comm import devices
+from decentsgd.algorithms.mean import kernels
+from decentsgd.algorithms.mean.layout import Layout
+from decentsgd.algorithms.mean.tiles import Tile
 
 #: Above this mean cosine between two ranks' movements, a tile only catches up with them.
 _AGREED = 0.75
 _LEAST_PROGRESS = 0.5
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Muon's coefficients
 _TINY = 1e-30
+_CPU_BATCH = 2**10  # blocks at a time, which stay in the cache
+_FEW = 2**12  # values in a matrix, below which products in bfloat16 are no faster
 
 
 def outer_step(
-    mean: Tensor, energy: Tensor, momentum: Tensor, tiles: Sequence[Tile], ranks: int, mu: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The step, the new momentum, and for each tile whether the ranks agree.
+    mean: Tensor, energy: Tensor, momentum: Tensor, layout: Layout, ranks: int, mu: float
+) -> tuple[Tensor, Tensor]:
+    """Turn the mean into the step. Returns the new momentum, and for each tile whether the ranks agree.
 
     `mean` is the ranks' mean movement q̄ in blocks, and `energy` each tile's mean of ‖q‖². For each tile:
 
@@ -34,51 +37,55 @@ def outer_step(
     not evened overshoots sooner, so its length is √r ‖q̄‖. Where the ranks agree, the step is q̄ itself and
     the momentum is forgotten.
     """
-    of_mean, old = energies(mean, tiles), momentum
-    momentum = mean.add(old, alpha=mu).to(old.dtype)
-    evened = mean.mul(1 + mu).add_(old, alpha=mu * mu)  # s, which is not kept, to save memory
-    of_direction = energies(evened, tiles) + _TINY
-    cosine = _even_tiles_(evened, tiles)
+    new = torch.empty_like(momentum)
+    if fused := getattr(kernels.for_slice(mean), "outer_step", None):
+        constants = _AGREED, _LEAST_PROGRESS, *_NEWTON_SCHULZ
+        return new, fused(mean, energy, momentum, new, layout, ranks, mu, *constants)
 
-    r = ((energy + _TINY) / (of_mean + _TINY)).clamp(1, ranks).sqrt()
+    length = layout.energies(mean).sqrt()
+    r = ((energy + _TINY) / (length.square() + _TINY)).clamp(1, ranks).sqrt()
     rho = ((ranks / r.square() - 1) / (ranks - 1)).clamp(min=0)
-    r = r.pow(devices.upload(torch.tensor([1 if t.evened else 0.5 for t in tiles], device="cpu"), r.device))
-    a = torch.maximum(rho**3, (_LEAST_PROGRESS - r * cosine) / (1 - cosine).clamp(min=1e-3))
     agreed = rho > _AGREED
-    weights = torch.stack([a, r - a]) * ((of_mean / of_direction).sqrt() * ~agreed)
-    on_plain, on_evened, on_mean = per_block(torch.cat([weights, agreed[None]]), tiles)
-    step = mean.mul_(on_mean + (1 + mu) * on_plain).addcmul_(evened, on_evened)
-    step.addcmul_(evened.copy_(old), mu * mu * on_plain)
-    return step, momentum.masked_fill_(on_mean.bool(), 0), agreed
+    numbers = torch.stack([length, torch.where(agreed, 1, r), torch.where(agreed, 1, rho**3), ~agreed])
+    for tile, tiles, blocks in _batches(layout):
+        s, old, kept = (each[blocks].view(tiles.stop - tiles.start, -1) for each in (mean, momentum, new))
+        length, r, a, remembers = numbers[:, tiles, None]
+        kept.copy_(m := s.add(old, alpha=mu).mul_(remembers))
+        norm = (
+            s.add_(m, alpha=mu).norm(dim=1, keepdim=True).clamp_(min=_TINY**0.5)
+        )  # less may have underflowed
+        if not tile.evened:
+            s.mul_(r.sqrt() * length / norm)
+            continue
+        s = s[:, : math.prod(tile.shape)].div_(norm)
+        evened = m[:, : s.shape[1]].copy_(even(s.unflatten(1, tile.shape)).flatten(1))
+        size = evened.norm(dim=1, keepdim=True) + _TINY
+        cosine = torch.linalg.vecdot(evened, s)[:, None] / size
+        a = torch.maximum(a, (_LEAST_PROGRESS - r * cosine) / (1 - cosine).clamp(min=1e-3))
+        s.mul_(a * length).addcmul_(evened, (r - a) * length / size)
+    return new, agreed
 
 
-def even(matrices: Tensor) -> Tensor:
-    """Each matrix with its singular values made about equal, and its norm kept."""
-    if matrices.shape[1] > matrices.shape[2]:  # so that the Gram matrix is the smaller one
-        return even(matrices.mT).mT
+def even(x: Tensor) -> Tensor:
+    """Matrices of norm 1, with their singular values brought near 1 by five Newton–Schulz steps."""
+    if x.shape[1] > x.shape[2]:  # so that the Gram matrix is the smaller one
+        return even(x.mT).mT
+    if not x.is_cpu or (x[0].numel() > _FEW and torch.cpu._is_avx512_bf16_supported()):
+        x = x.bfloat16()
     a, b, c = _NEWTON_SCHULZ
-    norm = matrices.norm(dim=(1, 2), keepdim=True)
-    x = (matrices / (norm + _TINY)).to(torch.float32 if matrices.is_cpu else torch.bfloat16)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    x = x.float()
-    return x.mul_(norm / (x.norm(dim=(1, 2), keepdim=True) + _TINY))
+    return x
 
 
-def _even_tiles_(blocks: Tensor, tiles: Sequence[Tile]) -> Tensor:
-    """Returns each tile's cosine with what it was. Tiles of one shape are evened together."""
-    start, cosines = 0, []
-    for (evened, shape), group in groupby(tiles, key=lambda tile: (tile.evened, tile.shape)):
-        alike = list(group)
-        stride = alike[0].blocks * BLOCK
-        matrices = blocks.as_strided((len(alike), *shape), (stride, shape[1], 1), start)
-        start += len(alike) * stride
-        if not evened:
-            cosines.append(blocks.new_ones(len(alike)))
-            continue
-        for batch in matrices.split(max(1, LARGEST // stride) if blocks.is_cpu else len(alike)):
-            result = even(batch)
-            cosines.append((result * batch).sum((1, 2)) / (batch.norm(dim=(1, 2)).square() + _TINY))
-            batch.copy_(result)
-    return torch.cat(cosines)
+def _batches(layout: Layout) -> Iterator[tuple[Tile, slice, slice]]:
+    """Neighbouring tiles of one shape: the first of them, their numbers and their blocks."""
+    done = block = 0
+    for _, group in groupby(layout.tiles, key=lambda tile: (tile.evened, tile.shape)):
+        tile, *others = group
+        stop = done + 1 + len(others)
+        most = max(1, _CPU_BATCH // tile.blocks) if layout.device.type == "cpu" else stop
+        while count := min(most, stop - done):
+            yield tile, slice(done, done + count), slice(block, block + count * tile.blocks)
+            done, block = done + count, block + count * tile.blocks

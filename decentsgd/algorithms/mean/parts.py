@@ -8,39 +8,20 @@ import torch
 from torch import Tensor
 
 from decentsgd.algorithms.mean.formats import Format
-from decentsgd.algorithms.mean.tiles import Tile, blocks_in, in_blocks
+from decentsgd.algorithms.mean.layout import Seat
+from decentsgd.algorithms.mean.tiles import Tile
 from decentsgd.algorithms.meeting import Meeting
-from decentsgd.codecs.hadamard import BLOCK
 
 _HEADERS = 100  # the bytes that a network adds to a message
-_FARTHEST = 1e15  # a movement beyond this counts as infinite, because sums of its squares would be
 
 
-def memory(everyone: Meeting, x: Tensor, tiles: Sequence[Tile], own: Sequence[Tile]) -> dict[str, Any]:
+def memory(everyone: Meeting, seat: Seat) -> dict[str, Any]:
     """The errors and the momentum, which start anew when the tiles are dealt anew. 16 bits do for them."""
-    lengths = {"error": blocks_in(tiles), "owner_error": blocks_in(own), "momentum": blocks_in(own)}
-    seat = [everyone.index, everyone.size]
-    if everyone.state.get("seat") == seat:
-        return {name: everyone.state[name] for name in lengths}
-    zeros = {name: x.new_zeros((length, BLOCK), dtype=torch.bfloat16) for name, length in lengths.items()}
-    return {"seat": seat, **zeros}
-
-
-def movement(x: Tensor, theta: Tensor, tiles: Sequence[Tile]) -> tuple[Tensor, Tensor]:
-    """x − θ in blocks, and whether that is finite. If not, it is replaced by zeros."""
-    # A 16-bit x set out from θ rounded, and that rounding is no movement.
-    d, start = x.new_zeros((blocks_in(tiles), BLOCK), dtype=torch.float32), theta.to(x.dtype)
-    for tile, moved in zip(tiles, in_blocks(tiles, d), strict=True):
-        torch.sub(tile.of(x), tile.of(start), out=moved)
-    finite = (d.norm(dim=1) < _FARTHEST).all()
-    return d.masked_fill_(~finite, 0), finite
-
-
-def land(x: Tensor, theta: Tensor, u: Tensor, tiles: Sequence[Tile], stays: Tensor) -> None:
-    """θ += u, and x = θ but in the tiles where x stays."""
-    for tile, step, stay in zip(tiles, in_blocks(tiles, u), stays, strict=True):
-        own = tile.of(x)
-        torch.where(stay, own, tile.of(theta).add_(step).to(x.dtype), out=own)
+    layouts = {"error": seat.all, "owner_error": seat.own, "momentum": seat.own}
+    place = [everyone.index, everyone.size]
+    if everyone.state.get("seat") == place:
+        return {name: everyone.state[name] for name in layouts}
+    return {"seat": place} | {name: layout.empty(torch.bfloat16).zero_() for name, layout in layouts.items()}
 
 
 def trip(

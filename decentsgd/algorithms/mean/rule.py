@@ -14,14 +14,22 @@ from torch import Tensor
 
 from decentsgd import codecs
 from decentsgd.algorithms.mean import turn
-from decentsgd.algorithms.mean.formats import BY_WIRE, Coded, Format
+from decentsgd.algorithms.mean.formats import Coded, Floats, Format
+from decentsgd.algorithms.mean.fused import Fused
+from decentsgd.algorithms.mean.layout import Seat
 from decentsgd.algorithms.mean.tiles import slice_starts, slices_of
 from decentsgd.algorithms.mean.tree import Tree
 from decentsgd.algorithms.meeting import Meeting, Part
 from decentsgd.algorithms.periodic import Fit, Periodic, check_number, fit_period
+from decentsgd.codecs.hadamard import SPACING
 from decentsgd.errors import InputError
 from decentsgd.graph_manager import load_graph
 
+BY_WIRE: dict[str, Format] = {f"diff{bits}": Fused(bits) for bits in SPACING} | {
+    "fp16": Coded(Floats(torch.float16), "float16"),
+    "bf16": Coded(Floats(torch.bfloat16), "bfloat16"),
+    "fp32": Coded(Floats(torch.float32), "float32"),
+}
 _USUAL_TRAFFIC = 0.01
 _OFTEN_ENOUGH = 1.25  # steps between meetings. What is left at this period goes into more bits
 _LADDER = ("diff2", "diff3", "diff4", "diff6", "diff8", "bf16", "fp32")
@@ -54,6 +62,7 @@ class Mean(Periodic):
     graph: str | os.PathLike[str] | None = None
 
     supports = frozenset({"overlap", "wire", "traffic", "survive"})
+    gives_change = True
 
     def __post_init__(self) -> None:
         check_number("period", self.period, 1, optional=True)
@@ -64,6 +73,7 @@ class Mean(Periodic):
             self.supports -= {"survive"}
         self._format, self._ranks = BY_WIRE["diff2"], 1
         self._tree: Tree | None = None
+        self._seats: dict[tuple[Any, ...], Seat] = {}
         if self.codec is not None:
             name = self.codec if isinstance(self.codec, str) else type(self.codec).__name__
             self._format = Coded(codecs.build(self.codec), f"the codec {name}")
@@ -96,14 +106,20 @@ class Mean(Periodic):
     def update(self, x: Tensor, everyone: Meeting) -> None:  # type: ignore[override]
         if everyone.size == 1:
             everyone.state["theta"].copy_(x)
-        else:
-            with torch.autocast(x.device.type, enabled=False):
-                (self._tree or turn).take_turn(x, everyone, self._format, self.momentum)
+            if everyone.as_change:
+                x.zero_()
+            return
+        route, key = self._tree or turn, (everyone.index, everyone.size, x.device, *everyone.tensors)
+        if key not in self._seats:  # those of other members are dropped
+            self._seats = {old: seat for old, seat in self._seats.items() if old[:2] == key[:2]}
+            self._seats[key] = route.seat_in(everyone, x.device)
+        with torch.autocast(x.device.type, enabled=False):
+            route.take_turn(x, everyone, self._seats[key], self._format, self.momentum)
 
     def _fitted(self, code: Format, tensors: Sequence[Part], traffic: float | None) -> Fit:
         """The period holds for the slices of a blocking run, and for those of a streamed one."""
         rule = copy.copy(self)
-        rule._format = code
+        rule._format, rule._seats = code, {}
         ddp = 8 * (self._ranks - 1) / self._ranks * sum(part.size for part in tensors) or math.inf
         blocking = rule._busiest(tensors, 1) / ddp
         turns = round(fit_period(rule, blocking, traffic, self.period, 1).period)

@@ -3,8 +3,6 @@
 A large matrix is cut into tiles that take every k-th row or column. Such a tile is a sample of the whole
 matrix, and evening it works nearly as well as evening the whole, which a block of neighbours does not.
 Vectors, thin matrices and embedding tables are never evened, so they are cut anywhere to fill the gaps.
-
-A meeting works on the tiles laid end to end in their owners' order, each padded to whole blocks.
 """
 
 import heapq
@@ -14,15 +12,15 @@ from functools import lru_cache
 from itertools import chain, pairwise, product
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from decentsgd.algorithms.meeting import Part
 from decentsgd.codecs.hadamard import BLOCK
-from decentsgd.comm import devices
 
 _THIN = 16  # a matrix with a side of at most this is treated as a vector
-LARGEST = 2**18  # values in an evened tile. The work for each value grows with the tile's side
+SHORT_SIDE = 128  # of an evened tile, at most. The work for each value grows with it
+_LARGEST = 2**20  # values in an evened tile
+_LONGEST = 2**18  # values in any other tile
 _AMPLE = 2**14  # values. Smaller tiles even worse, so an owner gets at most three of those
 _UNEVEN = 1.06  # the busiest owner's load, over the mean load, that is not worth smaller tiles
 
@@ -55,40 +53,12 @@ def blocks_in(tiles: Sequence[Tile]) -> int:
     return sum(tile.blocks for tile in tiles)
 
 
-def in_blocks(tiles: Sequence[Tile], blocks: Tensor) -> Iterator[Tensor]:
-    """Each tile's matrix in the blocks that hold these tiles end to end."""
-    start = int(blocks.storage_offset())
-    for tile in tiles:
-        yield blocks.as_strided(tile.shape, (tile.shape[1], 1), start)
-        start += tile.blocks * BLOCK
-
-
-def _lengths(tiles: Sequence[Tile], device: torch.device) -> Tensor:
-    return devices.upload(torch.tensor([tile.blocks for tile in tiles], device="cpu"), device)
-
-
-def per_tile(values: Tensor, tiles: Sequence[Tile]) -> Tensor:
-    """For a value of each block, each tile's sum. Unlike `index_add_`, it adds in a fixed order."""
-    return torch.segment_reduce(values, "sum", lengths=_lengths(tiles, values.device), unsafe=True)
-
-
-def energies(blocks: Tensor, tiles: Sequence[Tile]) -> Tensor:
-    """Each tile's squared norm."""
-    return per_tile(blocks.norm(dim=1).square(), tiles)
-
-
-def per_block(values: Tensor, tiles: Sequence[Tile]) -> Tensor:
-    """A value for each tile, in the last dimension, as a column with a value for each block."""
-    lengths = _lengths(tiles, values.device)
-    return values.repeat_interleave(lengths, -1, output_size=blocks_in(tiles))[..., None]
-
-
 @lru_cache(maxsize=256)
 def deal(tensors: tuple[Part, ...], owners: int) -> Deal:
     """The largest tiles that load the owners evenly."""
     share, tried = sum(part.size for part in tensors) / owners, []
-    for pieces in range(1, 1 + min(max(3, int(min(share, LARGEST) // _AMPLE)), 16)):
-        dealt = _deal(tensors, owners, max(min(share, LARGEST) / pieces, 2 * BLOCK))
+    for pieces in range(1, 1 + min(max(3, int(min(share, _LARGEST) // _AMPLE)), 16)):
+        dealt = _deal(tensors, owners, max(min(share, _LARGEST) / pieces, 2 * BLOCK))
         loads = [blocks_in(tiles) for tiles in dealt]
         if max(loads) <= math.ceil(_UNEVEN * sum(loads) / owners):
             return dealt
@@ -112,7 +82,7 @@ def _deal(tensors: Sequence[Part], owners: int, most: float) -> Deal:
         start, stop = part.offset, part.offset + part.size
         while start < stop:
             load, owner = loads[0]
-            tile = Tile(False, (1, min(stop - start, (level - load) * BLOCK)), (1, 1), start)
+            tile = Tile(False, (1, min(stop - start, (level - load) * BLOCK, _LONGEST)), (1, 1), start)
             dealt[owner].append(tile)
             heapq.heapreplace(loads, (load + tile.blocks, owner))
             start += tile.shape[1]
@@ -120,10 +90,13 @@ def _deal(tensors: Sequence[Part], owners: int, most: float) -> Deal:
 
 
 def _cut(part: Part, most: float) -> Iterator[Tile]:
-    """Tiles of about `most` values, as square as they can be."""
+    """Tiles of about `most` values, as square as they can be, or else of whole rows if they can be."""
     count = math.ceil(part.size / most)
     grids = [(down, count // down) for down in range(1, count + 1) if count % down <= count // 10]
     down, across = max(grids, key=lambda grid: min(part.rows / grid[0], part.columns / grid[1]))
+    if min(part.rows / down, part.columns / across) > SHORT_SIDE:
+        down = math.ceil(part.rows / SHORT_SIDE)
+        across = math.ceil(count / down)
     for row, column in product(range(down), range(across)):
         shape = len(range(row, part.rows, down)), len(range(column, part.columns, across))
         yield Tile(True, shape, (down * part.columns, across), part.offset + row * part.columns + column)

@@ -5,17 +5,17 @@ for its parent, with error feedback. The root's message is passed on unchanged, 
 """
 
 from collections import deque
-from collections.abc import Sequence
 from itertools import count
 
 import networkx as nx
 import torch
 from torch import Tensor
 
-from decentsgd.algorithms.mean.formats import Format
+from decentsgd.algorithms.mean.formats import Format, movement
+from decentsgd.algorithms.mean.layout import Seat
 from decentsgd.algorithms.mean.owner import outer_step
-from decentsgd.algorithms.mean.parts import land, memory, message_bytes, movement, trip
-from decentsgd.algorithms.mean.tiles import deal, energies, per_block
+from decentsgd.algorithms.mean.parts import memory, message_bytes, trip
+from decentsgd.algorithms.mean.tiles import deal
 from decentsgd.algorithms.meeting import Meeting, Part
 from decentsgd.codecs.packing import pack_bits, packed_bytes, unpack_bits
 
@@ -51,45 +51,43 @@ class Tree:
         message = message_bytes(code, tiles) + 4 * len(tiles) + packed_bytes(ranks, 1)
         return [message * (len(self.children[rank]) + (rank in self.parent)) for rank in range(ranks)]
 
-    def take_turn(self, x: Tensor, everyone: Meeting, code: Format, mu: float) -> None:
+    def seat_in(self, everyone: Meeting, device: torch.device) -> Seat:
+        return Seat(deal(tuple(everyone.tensors), 1), None if everyone.index in self.parent else 0, device)
+
+    def take_turn(self, x: Tensor, everyone: Meeting, seat: Seat, code: Format, mu: float) -> None:
         theta, ranks, rank = everyone.state["theta"], everyone.size, everyone.index
-        (tiles,) = dealt = deal(tuple(everyone.tensors), 1)
         children, parent, on_ranks = self.children[rank], self.parent.get(rank), packed_bytes(ranks, 1)
-        kept = memory(everyone, x, tiles, tiles if parent is None else ())
+        layout, tiles, kept = seat.all, seat.all.tiles, memory(everyone, seat)
         there, back = 2 * everyone.step, 2 * everyone.step + 1
 
-        d, finite = movement(x, theta, tiles)
-        energy = energies(d, tiles)
+        d, finite = movement(x, theta, layout)
+        energy = layout.energies(d)
         spoilt = pack_bits(((torch.arange(ranks, device=x.device) == rank) & ~finite).byte(), 1)
         expected = dict.fromkeys(children, (tiles, energy.nbytes + on_ranks))
         heard, flags = trip(everyone, code, {}, spoilt, expected)
         for message, told in zip(heard, flags.view(-1, energy.nbytes + on_ranks), strict=True):
-            code.add_(d, [message], dealt, there, 1)
+            code.add_(d, [message], layout, there, 1)
             energy += told[:-on_ranks].clone().view(torch.float32)
             spoilt |= told[-on_ranks:]
 
         if parent is None:
-            step, momentum, agreed = outer_step(
-                d.div_(ranks), energy / ranks, kept["momentum"], tiles, ranks, mu
-            )
-            answer: Sequence[Tensor] = code.encode(step, kept["owner_error"], dealt, back)
-            flags, error = torch.cat([agreed.byte(), spoilt]), kept["owner_error"]
-            kept["momentum"] = momentum
-            code.add_(d := step, answer, dealt, back, -1)
+            old = kept["momentum"]
+            kept["momentum"], agreed = outer_step(d.div_(ranks), energy / ranks, old, layout, ranks, mu)
+            answer, left = code.encode(d, kept["owner_error"], layout, back)
+            kept["owner_error"] = left.masked_fill_(layout.per_block(agreed), 0)
+            flags = torch.cat([agreed.byte(), spoilt])
         else:
-            sent, error = code.encode(d, kept["error"], dealt, there), kept["error"]
-            code.add_(rounded := torch.zeros_like(d), sent, dealt, there, 1)
+            before = layout.energies(d)
+            sent, kept["error"] = code.encode(d, kept["error"], layout, there)
+            code.add_(rounded := d.zero_(), sent, layout, there, 1)
             # Rounding shortens the sum, which must not look like disagreement.
-            energy *= energies(rounded, tiles) / (energies(d, tiles) + 1e-30)
+            energy *= layout.energies(rounded) / (before + 1e-30)
             trip(everyone, code, {parent: sent[0]}, torch.cat([energy.view(torch.uint8), spoilt]), {})
-            d -= rounded
             answer, flags = trip(everyone, code, {}, spoilt, {parent: (tiles, len(tiles) + on_ranks)})
         trip(everyone, code, dict.fromkeys(children, answer[0]), flags, {})
 
         for other, was_spoilt in enumerate(unpack_bits(flags[len(tiles) :], 1, ranks).bool()):
             everyone.report(other, ~was_spoilt)
         stays = flags[: len(tiles)].bool() | ~finite
-        error.add_(d).masked_fill_(per_block(stays, tiles), 0)
         everyone.state.update(kept)
-        code.add_(u := d.zero_(), answer, dealt, back, 1)
-        land(x, theta, u, tiles, stays)
+        code.land(x, theta, kept["error"], layout, back, answer, stays, everyone.as_change)

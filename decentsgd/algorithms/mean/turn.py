@@ -4,61 +4,56 @@ first trip, to each owner      its tiles' movement, and whether this rank's slic
 second trip, from each owner   its tiles' step, which of them only catch up, and which ranks were finite
 """
 
-from itertools import chain
-
 import torch
 from torch import Tensor
 
 from decentsgd.algorithms.mean.formats import Format
+from decentsgd.algorithms.mean.layout import Seat
 from decentsgd.algorithms.mean.owner import outer_step
-from decentsgd.algorithms.mean.parts import land, memory, message_bytes, movement, trip
-from decentsgd.algorithms.mean.tiles import deal, per_block, per_tile
+from decentsgd.algorithms.mean.parts import memory, message_bytes, trip
+from decentsgd.algorithms.mean.tiles import deal
 from decentsgd.algorithms.meeting import Meeting, Part
 from decentsgd.codecs.packing import pack_bits, packed_bytes, unpack_bits
 
 
-def take_turn(x: Tensor, everyone: Meeting, code: Format, mu: float) -> None:
-    theta, ranks = everyone.state["theta"], everyone.size
-    dealt = deal(tuple(everyone.tensors), ranks)
-    tiles, own = list(chain(*dealt)), dealt[everyone.index] if everyone.index < len(dealt) else ()
-    served, kept = range(ranks if own else 0), memory(everyone, x, tiles, own)
+def seat_in(everyone: Meeting, device: torch.device) -> Seat:
+    return Seat(deal(tuple(everyone.tensors), everyone.size), everyone.index, device)
+
+
+def take_turn(x: Tensor, everyone: Meeting, seat: Seat, code: Format, mu: float) -> None:
+    theta, ranks, own = everyone.state["theta"], everyone.size, seat.own.tiles
+    served, kept = range(ranks if own else 0), memory(everyone, seat)
     there, back = 2 * everyone.step, 2 * everyone.step + 1  # the seeds of the two trips
 
-    d, finite = movement(x, theta, tiles)
-    sent = dict(enumerate(code.encode(d, kept["error"], dealt, there)))
-    del d  # it is found again below, so that it never takes memory beside the owner's work
-    heard, flags = trip(everyone, code, sent, finite.byte()[None], dict.fromkeys(served, (own, 1)))
+    sent, kept["error"], finite = code.encode_movement(x, theta, kept["error"], seat.all, there)
+    heard, flags = trip(
+        everyone, code, dict(enumerate(sent)), finite.byte()[None], dict.fromkeys(served, (own, 1))
+    )
     if everyone.cut_short:
         return
 
     answers = {}
     if own:
-        mean, energy = code.mean(heard, own, there)
-        step, momentum, agreed = outer_step(mean, per_tile(energy, own), kept["momentum"], own, ranks, mu)
-        answers = dict.fromkeys(served, code.encode(step, kept["owner_error"], (own,), back)[0])
-        flags = torch.cat([agreed.byte(), pack_bits(flags, 1)])
+        step, energy = code.mean(heard, own, there)
+        kept["momentum"], agreed = outer_step(
+            step, seat.own.per_tile(energy), kept["momentum"], seat.own, ranks, mu
+        )
+        (answer,), left = code.encode(step, kept["owner_error"], seat.own, back)
+        kept["owner_error"] = left.masked_fill_(seat.own.per_block(agreed), 0)
+        answers, flags = dict.fromkeys(served, answer), torch.cat([agreed.byte(), pack_bits(flags, 1)])
+        del step
     on_ranks = packed_bytes(ranks, 1)
-    expected = {owner: (its, len(its) + on_ranks) for owner, its in enumerate(dealt)}
+    expected = {owner: (its, len(its) + on_ranks) for owner, its in enumerate(seat.all.deal)}
     heard, flags = trip(everyone, code, answers, flags, expected)
     if everyone.cut_short:
         return
 
-    by_owner = flags.split([length for its in dealt for length in (len(its), on_ranks)])
+    by_owner = flags.split([length for its in seat.all.deal for length in (len(its), on_ranks)])
     for rank, was_finite in enumerate(unpack_bits(by_owner[1], 1, ranks).bool()):
         everyone.report(rank, was_finite)
-    stays = torch.cat(by_owner[::2]).bool() | ~finite
-    # Where x stays, x − θ holds what the code has missed, so no error is kept.
-    if own:
-        code.add_(step, [answers[0]], (own,), back, -1)
-        kept["owner_error"].add_(step).masked_fill_(per_block(agreed, own), 0)
-        kept["momentum"] = momentum
-        del mean, step
-    d, _ = movement(x, theta, tiles)
-    code.add_(d, list(sent.values()), dealt, there, -1)
-    kept["error"].add_(d).masked_fill_(per_block(stays, tiles), 0)
+    stays = torch.cat(by_owner[::2]).logical_or(~finite)
     everyone.state.update(kept)
-    code.add_(u := d.zero_(), heard, dealt, back, 1)
-    land(x, theta, u, tiles, stays)
+    code.land(x, theta, kept["error"], seat.all, back, heard, stays, everyone.as_change)
 
 
 def bytes_by_rank(code: Format, tensors: tuple[Part, ...], ranks: int) -> list[int]:
