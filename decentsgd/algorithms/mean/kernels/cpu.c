@@ -1,6 +1,8 @@
 /* The mean's three passes over a float32 slice, each fused into one. ../formats.py says what they compute,
  * and codecs/hadamard.py describes the code. The loops are plain so that the compiler vectorises them. */
 
+#define Py_LIMITED_API 0x030b0000
+#include <Python.h>
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -168,3 +170,8 @@ KERNEL void land(float *restrict x, float *restrict theta, const Tile *tiles, in
         if (stays[index]) memset(error + at * BLOCK, 0, BLOCK * sizeof *error);
     }
 }
+
+/* The module itself is empty, because cpu.py calls the kernels through ctypes. */
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_compiled"};
+
+PyMODINIT_FUNC PyInit__compiled(void) { return PyModuleDef_Init(&module); }
