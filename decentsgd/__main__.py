@@ -9,6 +9,7 @@ decentsgd has these commands; each explains itself with --help:
   mpirun -np 2 python -m decentsgd.profile   measure the network and a model
   python -m decentsgd.plan                   inspect a graph and its schedules
   python -m decentsgd.evaluate FOLDER        test a saved model
+  python -m decentsgd.export FOLDER OUT      write a language model for transformers
   python -m decentsgd.report FOLDER ...      compare runs"""
 
 if __name__ == "__main__":

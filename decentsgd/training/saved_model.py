@@ -42,11 +42,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         if not argv or argv[0].startswith("-"):
             raise InputError("give a run's folder or a model.pt first, and then any flags; see --help")
-        path = Path(argv[0]).expanduser()
-        if path.is_dir():
-            path /= "model.pt"
-        if not path.is_file():
-            raise InputError(f"there is no {path}; train writes it when a run has finished")
+        path = locate(argv[0])
         options, replicas = _options(path, read_flags(argv[1:]))
         print(json.dumps(world.simulate(lambda _: _measure(path, options, replicas), 1)[0]))
     except InputError as error:
@@ -55,13 +51,32 @@ def main(argv: Sequence[str]) -> int:
     return DONE
 
 
+def locate(run: str) -> Path:
+    """The model.pt that `run` is or holds."""
+    path = Path(run).expanduser()
+    if path.is_dir():
+        path /= "model.pt"
+    if not path.is_file():
+        raise InputError(f"there is no {path}; train writes it when a run has finished")
+    return path
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    import torch
+
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:  # torch raises many kinds for a damaged file
+        raise InputError(f"{path} is damaged, or is not a state dict that torch.save wrote") from None
+
+
 def _options(path: Path, flags: dict[str, Any]) -> tuple[Options, int]:
     """And the number of replicas, on which a task's data may depend."""
     for name in flags.keys() - _FLAGS:
         raise InputError(f"{flag(name)} has no effect on an evaluation; leave it out")
     config = read_config(path.parent) if path.with_name("config.json").exists() else {"options": {}}
     record = config["options"]
-    stored = _checked(record, path.with_name("config.json"))
+    stored = checked(record, path.with_name("config.json"))
     task = stored.pop("task", "classification")
     stages = stored.pop("stages", 1)
     if flags.get("task", task) != task:
@@ -75,7 +90,7 @@ def _options(path: Path, flags: dict[str, Any]) -> tuple[Options, int]:
     return dataclasses.replace(options, **{k: v for k, v in stored.items() if k not in flags}), replicas
 
 
-def _checked(record: dict[str, Any], path: Path) -> dict[str, Any]:
+def checked(record: dict[str, Any], path: Path) -> dict[str, Any]:
     """The stored options that matter here, each read as its flag would be."""
     stored = {
         name: record[name] for name in (*_STORED, "algorithm", "stages") if record.get(name) is not None
@@ -119,10 +134,7 @@ def _measure(path: Path, options: Options, replicas: int) -> dict[str, float]:
     from decentsgd.training.job.learners import Learner
     from decentsgd.training.tasks import workload
 
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception:  # torch raises many kinds for a damaged file
-        raise InputError(f"{path} is damaged, or is not a state dict that torch.save wrote") from None
+    state = read_state(path)
     work = workload.load(options, replicas, alone, None)
     example = work.example()
     seed_generators(options.seed, torch.device("cpu"))

@@ -34,6 +34,7 @@ def count(model):
         ("resnet50", IMAGENET, 1000, 25_557_032),
         ("gpt", (64,), 256, 137_216),
         ("gpt-wide", (64,), 256, 3_307_264),
+        ("gpt-124m", (1024,), 50_257, 124_439_808),
     ],
 )
 def test_parameter_counts(name, shape, classes, parameters):

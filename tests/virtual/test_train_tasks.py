@@ -13,6 +13,7 @@ from torch import nn
 import decentsgd
 import toys
 from decentsgd import training
+from decentsgd.training import exporting
 from launching import ROOT
 
 
@@ -107,7 +108,12 @@ def test_a_hugging_face_model_is_fine_tuned_and_loads_back(tmp_path):
     run(tmp_path / "long", *flags, expect=2)
     out = run(tmp_path / "run", *flags, "--task-option", "context=8", "--steps", "40")
     assert toys.metrics(out)[-1]["test_loss"] < 0.5 * math.log(4)
+    assert exporting.main([str(out), str(tmp_path / "hf")]) == 2
+    assert exporting.main([str(out), str(tmp_path / "hf"), "--model", str(tmp_path / "tiny")]) == 0
     model.load_state_dict(toys.weights(out))
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    torch.testing.assert_close(exported.state_dict(), model.state_dict())
+    assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").tokenize("one two")) == 2
 
 
 def test_steps_evaluate_log_and_save_only_as_asked_and_change_nothing(tmp_path):

@@ -6,8 +6,9 @@ All of it is a function of the seed, the epoch and the replica, so a checkpoint 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 
 from decentsgd import data
 from decentsgd.comm import devices
+from decentsgd.data.tokens import TokenWindows
 from decentsgd.errors import InputError
 from decentsgd.training.options.resolved import Options
 from decentsgd.training.tasks.workload import Workload
@@ -32,11 +34,7 @@ class Dealer:
     """Deals a training set to the replicas that train. Every replica gets the same number of steps."""
 
     def __init__(self, labels: np.ndarray, options: Options, trainers: Sequence[int]) -> None:
-        if len(labels) < len(trainers):
-            raise InputError(
-                f"there are {len(labels)} training examples, too few for {len(trainers)} "
-                "replicas; use fewer ranks"
-            )
+        _require_enough(len(labels), trainers)
         self._options = options
         self.trainers = list(trainers)
         if options.convex:  # an example is one step on one replica's function
@@ -52,25 +50,70 @@ class Dealer:
         self.smallest_batch = min(options.batch_size, size - self._starts[-1])
         self.steps = -(-len(self._starts) // options.accumulate)
 
-    def epoch(self, epoch: int, replica: int) -> list[Deal]:
-        """The steps of an epoch. For a replica that does not train they have no batches."""
+    def epoch(self, epoch: int, replica: int, start: int = 0) -> Iterable[Deal]:
+        """The steps of an epoch from `start` on. For a replica that does not train they have no batches."""
         if replica not in self._shards:
-            return [Deal([], [], 0)] * self.steps
+            return [Deal([], [], 0)] * (self.steps - start)
         size, group = self._options.batch_size, self._options.accumulate
         generator = np.random.default_rng([self._options.seed, epoch, replica])
         order = generator.permutation(self._shards[replica])
-        batches = [order[start : start + size] for start in self._starts]
+        batches = [order[first : first + size] for first in self._starts]
         augmentation, model = generator.integers(2**62, size=(2, len(batches))).tolist()
         return [
             Deal(batches[first : first + group], augmentation[first : first + group], model[first])
-            for first in range(0, len(batches), group)
+            for first in range(start * group, len(batches), group)
         ]
 
 
-def dealer_for(work: Workload, options: Options, trainers: range) -> Dealer:
+class TokenDealer(Dealer):
+    """Deals the windows of token files, which are too many to list, so a step is worked out when it is due.
+
+    Replicas that see the same files take turns along one shuffled walk through them, lap after lap. Where all
+    see the same, an epoch is one lap.
+    """
+
+    def __init__(self, windows: TokenWindows, options: Options, trainers: Sequence[int]) -> None:
+        if options.split != "iid":
+            raise InputError(f"--split {options.split} cannot deal token files; give each host other files")
+        _require_enough(windows.total, trainers)
+        self._windows, self._options, self.trainers = windows, options, list(trainers)
+        self._size = windows.total // len(trainers)
+        self.smallest_batch = self._size % options.batch_size or options.batch_size
+        self.steps = -(-self._size // (options.batch_size * options.accumulate))
+
+    def epoch(self, epoch: int, replica: int, start: int = 0) -> Iterable[Deal]:
+        if replica not in self.trainers:
+            return itertools.repeat(Deal([], [], 0), self.steps - start)
+        return self._deals(epoch, replica, start)
+
+    def _deals(self, epoch: int, replica: int, start: int) -> Iterator[Deal]:
+        seed, size, group = self._options.seed, self._options.batch_size, self._options.accumulate
+        alike = [each for each in self.trainers if each not in self._windows.strangers]
+        first = epoch * (self._windows.total * len(alike) // len(self.trainers)) + alike.index(replica)
+        places = range(first, first + self._size * len(alike), len(alike))
+        for step in range(start, self.steps):
+            indices = self._windows.shuffled(places[step * size * group : (step + 1) * size * group], seed)
+            batches = np.split(indices, range(size, len(indices), size))
+            for_model = int(np.random.default_rng([seed, epoch, replica, step]).integers(2**62))
+            yield Deal(batches, [0] * len(batches), for_model)
+
+
+def dealer_for(work: Workload, options: Options, trainers: Sequence[int]) -> Dealer:
+    """`trainers` must be hashable."""
     if trainers not in work.dealers:
-        work.dealers[trainers] = Dealer(work.train.labels, options, trainers)
+        work.dealers[trainers] = (
+            TokenDealer(work.train, options, trainers)
+            if isinstance(work.train, TokenWindows)
+            else Dealer(work.train.labels, options, trainers)
+        )
     return work.dealers[trainers]
+
+
+def _require_enough(examples: int, trainers: Sequence[int]) -> None:
+    if examples < len(trainers):
+        raise InputError(
+            f"there are {examples} training examples, too few for {len(trainers)} replicas; use fewer ranks"
+        )
 
 
 def seed_generators(seed: int, device: torch.device) -> None:

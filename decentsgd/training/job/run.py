@@ -18,7 +18,7 @@ from decentsgd.engine.sketch import sketched
 from decentsgd.errors import Failure, InputError, NonFinite, PeerTimeout
 from decentsgd.training import signals
 from decentsgd.training.job import evaluation, health, snapshots, summaries
-from decentsgd.training.job.batches import Dealer
+from decentsgd.training.job.batches import dealer_for
 from decentsgd.training.job.console import Console
 from decentsgd.training.job.parts import Job
 from decentsgd.training.job.progress import Report
@@ -192,7 +192,7 @@ class Run:
             job.console.report_deaths(self.progress.step)
             alive = self.channel.gather(None, "at the end of an epoch")
             if (trainers := [rank for rank in job.dealer.trainers if rank in alive]) != job.dealer.trainers:
-                job.dealer = Dealer(job.work.train.labels, self.options, trainers)
+                job.dealer = dealer_for(job.work, self.options, tuple(trainers))
 
     def _count_bytes(self) -> None:
         """Add all ranks' bytes to the total that each keeps, so that a death takes none away again.

@@ -77,10 +77,11 @@ class Steps:
     def _batches(self, epoch: int, start: int, most: int) -> Iterator[tuple[Deal, Iterator[Batch]]]:
         """Some of an epoch's steps, each with its batches, which are loaded as they are asked for."""
         job = self._job
-        deals = job.dealer.epoch(epoch, job.learner.replica)[start : start + most]
+        dealt = itertools.islice(job.dealer.epoch(epoch, job.learner.replica, start), most)
+        deals, for_batches, for_seeds = itertools.tee(dealt, 3)
         examples = job.work.train.batches(
-            [batch for deal in deals for batch in deal.batches],
-            seeds=[seed for deal in deals for seed in deal.augmentation_seeds],
+            (batch for deal in for_batches for batch in deal.batches),
+            seeds=(seed for deal in for_seeds for seed in deal.augmentation_seeds),
             workers=job.options.workers,
         )
         examples = job.learner.feed(examples)

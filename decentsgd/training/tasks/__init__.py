@@ -1,5 +1,6 @@
 """What `train` trains. Importing this table loads no torch."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +20,14 @@ class Entry(NamedTuple):
     convex: bool = False
 
 
+def _labelled_data(word: str) -> str:
+    try:
+        return values.name_or_factory(data.NAMES)(word)
+    except ValueError as error:
+        hint = "; for files of text or tokens, add --task language" * os.path.exists(os.path.expanduser(word))
+        raise ValueError(f"{error}{hint}") from None
+
+
 _CONVEX_DEFAULTS = {"momentum": 0.0, "lr": 0.1, "device": "cpu"}
 _NOT_FOR_CONVEX = "model classes data_root workers weight_decay accumulate amp survive plan"
 
@@ -26,7 +35,7 @@ TASKS = {
     "classification": Entry(
         f"{__name__}.classification:Classification",
         {},
-        {"model": values.name_or_factory(models.NAMES), "dataset": values.name_or_factory(data.NAMES)},
+        {"model": values.name_or_factory(models.NAMES), "dataset": _labelled_data},
     ),
     "language": Entry(
         f"{__name__}.language:Language",

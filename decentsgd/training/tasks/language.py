@@ -1,4 +1,4 @@
-"""Next-token prediction: a small GPT on bytes, or a Hugging Face causal model on its own tokens."""
+"""Next-token prediction: a GPT or a Hugging Face causal model, on text or on files of tokens."""
 
 import math
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from decentsgd import data, models
+from decentsgd.data import tokens
 from decentsgd.data.across_ranks import Gather, agreed
 from decentsgd.errors import InputError
 from decentsgd.factories import is_factory
@@ -18,20 +19,47 @@ from decentsgd.training.tasks.workload import BuiltIn
 class Language(BuiltIn):
     """`context` is the number of tokens in an example. The loss is in nats a token."""
 
-    def __init__(self, model: str, dataset: str, gather: Gather, context: int = 64) -> None:
-        if isinstance(context, bool) or not isinstance(context, int) or context < 1:
-            raise InputError(f"context must be a whole number of tokens, not {context!r}")
-        self._model, self._hub = model, None
-        if is_factory(model) or model.lower() in map(str.lower, models.NAMES):
-            self.data = agreed(lambda: data.load_text(dataset, context), gather)
-        else:
-            self._hub = hub = agreed(lambda: Pretrained(model, context), gather)
-            self.data = agreed(lambda: data.load_text(dataset, context, hub.tokenize, hub.vocabulary), gather)
+    def __init__(
+        self,
+        model: str,
+        dataset: str,
+        gather: Gather,
+        ranks: int,
+        context: int = 64,
+        layers: int | None = None,
+        width: int | None = None,
+        heads: int | None = None,
+        vocab: int | None = None,
+        token_bytes: int | None = None,
+        test_tokens: int | None = None,
+    ) -> None:
+        self._model, self._size = model, counts(layers=layers, width=width, heads=heads)
+        of_files = counts(vocab=vocab, token_bytes=token_bytes, test_tokens=test_tokens)
+        if not counts(context=context):
+            raise InputError("context must be a whole number of tokens, not None")
+        hub = None
+        if not is_factory(model) and model.lower() not in map(str.lower, models.NAMES):
+            for name in counts(vocab=vocab) | self._size:
+                raise InputError(f"the option {name} has no effect on a Hugging Face model; leave it out")
+            hub = agreed(lambda: Pretrained(model, context), gather)
+        self._hub = hub
+
+        have_tokens = gather(agreed(lambda: bool(tokens.token_paths(dataset)), gather))
+        if any(have_tokens.values()):
+            stages, vocab = max(1, len(have_tokens) // ranks), hub.vocabulary if hub else vocab
+            self.data = tokens.load_tokens(dataset, context, vocab, token_bytes, test_tokens, stages, gather)
+            return
+        reading = (hub.tokenize, hub.vocabulary) if hub else ()
+        self.data = agreed(lambda: data.load_text(dataset, context, *reading), gather)
+        for name in of_files:
+            raise InputError(
+                f"the option {name} is for .bin and .npy files, and {dataset} is text; leave it out"
+            )
 
     def build_model(self) -> nn.Module:
         if self._hub is not None:
             return self._hub.build()
-        return models.build(self._model, self.data.shape, self.data.classes, text=True)
+        return models.build(self._model, self.data.shape, self.data.classes, text=True, **self._size)
 
     def check(self, output: Any) -> None:
         scores, wanted = _scores(output), (*self.data.shape, self.data.classes)
@@ -48,3 +76,11 @@ class Language(BuiltIn):
 
 def _scores(output: Any) -> Any:
     return getattr(output, "logits", output)
+
+
+def counts(**options: Any) -> dict[str, Any]:
+    """Those that are given, once they are known to be counts."""
+    for name, value in options.items():
+        if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
+            raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+    return {name: value for name, value in options.items() if value is not None}

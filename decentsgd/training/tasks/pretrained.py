@@ -1,7 +1,9 @@
 """A causal language model from the Hugging Face hub, or from a folder that `save_pretrained` wrote."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +13,7 @@ from decentsgd.models.catalog import TEXT_NAMES
 
 
 class Pretrained:
-    def __init__(self, name: str, context: int) -> None:
+    def __init__(self, name: str, context: int = 1) -> None:
         self._name = name
         try:
             import transformers
@@ -23,15 +25,21 @@ class Pretrained:
         transformers.logging.disable_progress_bar()  # every rank would draw one
         with self._explained():
             self._config = transformers.AutoConfig.from_pretrained(name, use_cache=False)
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self.vocabulary: int = self._config.get_text_config().vocab_size
         if context > (longest := getattr(self._config, "max_position_embeddings", context)):
             raise InputError(
                 f"{name} takes at most {longest} tokens; give --task-option context={longest} or less"
             )
 
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with self._explained():
+            return AutoTokenizer.from_pretrained(self._name)
+
     def tokenize(self, text: str) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def build(self) -> nn.Module:
         from transformers import AutoModelForCausalLM
