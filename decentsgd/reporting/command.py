@@ -10,6 +10,7 @@ from decentsgd.commands import BAD_INPUT, DONE, Parser, print_error
 from decentsgd.errors import InputError
 from decentsgd.plotting import pyplot, save_figure
 from decentsgd.reporting import curves, formats, table
+from decentsgd.reporting.best import best_of
 from decentsgd.reporting.groups import groups_of
 from decentsgd.reporting.runs import read_run, runs_in
 from decentsgd.reporting.view import AXES, Axis, choose
@@ -32,6 +33,7 @@ def main(argv: Sequence[str]) -> int:
 def check_flags(flags: Sequence[str]) -> None:
     """Raise InputError for what is wrong whatever the runs are."""
     _check_outputs(asked := _parser(add_help=False).parse_args([*flags, "RUN"]))
+    _check_best(asked)
     if asked.plot:
         pyplot()
 
@@ -55,6 +57,8 @@ def _parser(add_help: bool = True) -> Parser:
     add("--against", type=_axes, default=[], metavar="AXIS,...", help=f"costs to show: {', '.join(AXES)}")
     add("--own", action="store_true", help="judge the target and draw the curves by the ranks' own models")
     add("--each", action="store_true", help="do not join runs that differ only by their seed")
+    add("--best", action="store_true", help="keep only each method's best rate, momentum and schedule")
+    add("--tuned", type=_names, default=[], metavar="OPTION,...", help="more options for --best to choose")
     add("--plot", metavar="FILE", help="draw the metric against steps, time and bytes (.png, .svg, .pdf)")
     add("--scale", choices=("linear", "log"), help="of the plot's metric (default: by its range)")
     add("--legend", choices=("run", "setup"), help="name each curve by only this column")
@@ -70,10 +74,15 @@ def _axes(word: str) -> list[Axis]:
         raise argparse.ArgumentTypeError(f"expected some of {', '.join(AXES)}, not {error}") from None
 
 
+def _names(word: str) -> list[str]:
+    return [name.strip().rpartition(".")[2].replace("-", "_") for name in word.split(",")]
+
+
 def _report(asked: argparse.Namespace) -> None:
     if asked.plot is None and (asked.scale or asked.legend):
         raise InputError(f"--{'scale' if asked.scale else 'legend'} has no effect without --plot")
     _check_outputs(asked)
+    _check_best(asked)
     runs = [read_run(run) for folder in asked.runs for run in runs_in(folder)]
     for path, numbers in (damage for run in runs for damage in run.damaged_lines.items()):
         print(
@@ -82,6 +91,8 @@ def _report(asked: argparse.Namespace) -> None:
         )
     view = choose(runs, asked.metric, asked.target, asked.own, asked.against)
     groups = groups_of(runs, asked.each)
+    if asked.best:
+        groups = best_of(groups, view, asked.tuned)
     columns = table.comparison(groups, view)
     print(formats.as_markdown(columns), _KEY, sep="\n\n", flush=True)
     for path, text_of in ((asked.csv, formats.as_csv), (asked.latex, formats.as_latex)):
@@ -93,6 +104,13 @@ def _report(asked: argparse.Namespace) -> None:
             raise InputError("there is nothing to plot until a run has been evaluated")
         save_figure(curves.draw(started, view, asked.scale or "auto", asked.legend or "both"), asked.plot)
         print(f"wrote {asked.plot}")
+
+
+def _check_best(asked: argparse.Namespace) -> None:
+    if asked.tuned and not asked.best:
+        raise InputError("--tuned has no effect without --best")
+    if asked.best and (asked.each or "seed" in asked.tuned):
+        raise InputError("--best compares the means over seeds, since a best seed is luck; do not part them")
 
 
 def _check_outputs(asked: argparse.Namespace) -> None:

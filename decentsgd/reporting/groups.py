@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from decentsgd.reporting import labels
@@ -27,7 +27,7 @@ def groups_of(runs: Sequence[Run], each: bool = False) -> list[Group]:
     members: dict[object, list[tuple[Run, str]]] = {}
     seen = Counter[tuple[str, str]]()
     for run, name in zip(runs, labels.names(runs), strict=True):
-        kind, seed = "" if each else _kind(run), "" if each else str(run.options.get("seed"))
+        kind, seed = "" if each else kind_of(run), "" if each else str(run.options.get("seed"))
         seen[kind, seed] += 1
         members.setdefault((kind, seen[kind, seed]), []).append((run, name))
     groups = [[run for run, _ in pairs] for pairs in members.values()]
@@ -35,12 +35,13 @@ def groups_of(runs: Sequence[Run], each: bool = False) -> list[Group]:
     return list(map(Group, map(_shared_name, members.values()), setups, groups))
 
 
-def _kind(run: Run) -> str:
+def kind_of(run: Run, ignored: Collection[str] = ()) -> str:
     """Defaults are left out, so that a run from before an option existed equals one that does not use it."""
     chosen = {
         name: value
-        for name, value in run.options.items()
-        if name not in _IGNORED and value not in (None, {}, _DEFAULTS.get(name))
+        for name, value in labels.flat(run.options).items()
+        if name not in _IGNORED and name.rpartition(".")[2] not in ignored
+        if value not in (None, _DEFAULTS.get(name))
     }
     return json.dumps([run.ranks, chosen, run.changes], sort_keys=True)
 

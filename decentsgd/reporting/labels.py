@@ -23,7 +23,7 @@ def names(runs: Sequence[Run]) -> list[str]:
 
 def setups(runs: Sequence[Run], hidden: Collection[str] = ()) -> list[str]:
     """Each run's method, followed by the other options that set it apart from most runs."""
-    options = [_flat(run.options) for run in runs]
+    options = [flat(run.options) for run in runs]
     unshown = (*_METHOD, "asynchronous", *_WITHOUT_EFFECT_ON_RESULTS, *hidden)
     keys = dict.fromkeys(key for each in options for key in each if key not in unshown)
     columns = [_apart(key, [each.get(key) for each in options]) for key in keys]
@@ -54,12 +54,12 @@ def _earlier(before: dict[str, Any]) -> str:
     return " ".join(filter(None, words)) or " ".join(f"no {key.replace('_', '-')}" for key in before)
 
 
-def _flat(options: dict[str, Any]) -> dict[str, Any]:
+def flat(options: dict[str, Any]) -> dict[str, Any]:
     """Each option of a task or a rule is compared by itself."""
-    flat: dict[str, Any] = {}
+    each: dict[str, Any] = {}
     for key, value in options.items():
-        flat |= {f"{key}.{k}": {k: v} for k, v in value.items()} if isinstance(value, dict) else {key: value}
-    return flat
+        each |= {f"{key}.{k}": {k: v} for k, v in value.items()} if isinstance(value, dict) else {key: value}
+    return each
 
 
 def _apart(key: str, values: Sequence[Any]) -> list[str]:

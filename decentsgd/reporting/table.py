@@ -82,7 +82,7 @@ def comparison(groups: Sequence[Group], view: View) -> list[Column]:
     by_default = [time] if steps is AXES["epochs"] else [steps, time]
     for axis in (axes := view.against or by_default):
         title = f"to {level}" if axes == [AXES["time"]] else f"{axis.word} to {level}"
-        columns.append(Column(title, [_cost(group, goal, axis) for group in groups], _COSTS[axis.key][1]))
+        columns.append(Column(title, [cost(group, goal, axis) for group in groups], _COSTS[axis.key][1]))
 
     columns.append(final("time", "elapsed_s", _seconds, "s"))
     if logs("modelled_s"):
@@ -107,17 +107,21 @@ def _cell(values: Sequence[float], show: Show) -> Cell:
 
 
 def _done(group: Group, axis: Axis) -> Cell:
-    done, unfinished = [], None
-    for run in group.runs:
-        last, planned, until = _last(run), run.options.get(axis.word), run.options.get("until")
-        done.append(vars(last).get(axis.key, 0))
-        if isinstance(planned, int) and done[-1] < planned and not _has_met(until, last):
-            unfinished = planned
+    done = [vars(_last(run)).get(axis.key, 0) for run in group.runs]
     cell = _cell(done, _count)
-    if unfinished is None:
+    if not (unfinished := [run.options[axis.word] for run in group.runs if _is_short(run, axis)]):
         return cell
     reach = " to ".join(map(_count, sorted({min(done), max(done)})))
-    return cell._replace(text=f"{reach} of {unfinished:,}")
+    return cell._replace(text=f"{reach} of {unfinished[-1]:,}")
+
+
+def has_finished(run: Run) -> bool:
+    return not any(_is_short(run, AXES[name]) for name in ("steps", "epochs"))
+
+
+def _is_short(run: Run, axis: Axis) -> bool:
+    last, planned, until = _last(run), run.options.get(axis.word), run.options.get("until")
+    return isinstance(planned, int) and vars(last).get(axis.key, 0) < planned and not _has_met(until, last)
 
 
 def _has_met(until: object, line: Line) -> bool:
@@ -127,7 +131,7 @@ def _has_met(until: object, line: Line) -> bool:
         return False
 
 
-def _cost(group: Group, goal: Goal | None, axis: Axis) -> Cell:
+def cost(group: Group, goal: Goal | None, axis: Axis) -> Cell:
     """A mean over only the seeds that got there would flatter the method, so then there is none."""
     if goal is None or not any(curves := [run.curve(goal.metric) for run in group.runs]):
         return Cell(_ABSENT)

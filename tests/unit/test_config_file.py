@@ -88,6 +88,6 @@ def test_a_mistake_is_named(read, text, message):
         read(text)
 
 
-@pytest.mark.parametrize("name", ["heterogeneity", "relaysgd"])
+@pytest.mark.parametrize("name", ["heterogeneity", "language", "relaysgd"])
 def test_the_shipped_configs_are_read(name):
     assert len(parse_experiment(["--config", str(ROOT / f"examples/configs/{name}.toml")]).requests) == 12

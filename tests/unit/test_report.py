@@ -273,3 +273,27 @@ def test_a_metric_or_an_axis_that_no_run_has(refusal, tmp_path):
     run = write_run(tmp_path / "a")
     assert "no run has logged bleu; they have epoch" in refusal(run, "--metric", "bleu")
     assert "modelled time" in refusal(run, "--against", "modelled-time")
+
+
+def test_best_keeps_each_methods_best_setting_by_the_mean_of_its_finished_seeds(tmp_path, report, refusal):
+    for name, accuracies, options in [
+        ("lucky-seed0", (70, 80, 90), {"lr": 0.3, "seed": 0}),
+        ("lucky-seed1", (70, 75, 76), {"lr": 0.3, "seed": 1}),
+        ("steady-seed0", (60, 80, 85), {"seed": 0}),
+        ("steady-seed1", (60, 80, 84), {"seed": 1}),
+        ("diverged", (95,), {"lr": 1}),
+        ("unstarted", (), {"lr": 2}),
+        ("thrifty", (50, 60, 70), {"budget": 0.1, "algorithm_option": {"gamma": 0.1}}),
+        ("thrifty-fast", (69, 69, 69), {"budget": 0.1, "algorithm_option": {"gamma": 0.5}}),
+    ]:
+        write_run(tmp_path / name, accuracies, **options)
+
+    def kept(*flags):
+        return [row["run"] for row in report(tmp_path, "--best", *flags)]
+
+    assert kept() == ["steady", "thrifty"]
+    assert kept("--tuned", "budget") == ["steady"]
+    assert kept("--target", "65") == ["lucky", "thrifty-fast"]
+    assert "no run has an option period" in refusal(tmp_path, "--best", "--tuned", "period")
+    assert "without --best" in refusal(tmp_path, "--tuned", "budget")
+    assert "a best seed is luck" in refusal(tmp_path, "--best", "--each")
