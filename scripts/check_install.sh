@@ -33,9 +33,9 @@ for way in "$@"; do
   esac
   python3 -m venv --clear venv
   venv/bin/pip install --quiet --no-compile "$package"
-  ls venv/lib/*/site-packages/decentsgd/py.typed > /dev/null
+  ls venv/lib/*/site-packages/decentsgd/{py.typed,algorithms/mean/kernels/_compiled.abi3.so} > /dev/null
   timeout 600 "${launcher[@]}" -m decentsgd.train --out "images-$way"
-  timeout 600 "${launcher[@]}" -m decentsgd.train --task language --steps 20 --out "text-$way"
+  timeout 600 "${launcher[@]}" -m decentsgd.train --task language --traffic 0.01 --steps 20 --out "text-$way"
   venv/bin/python -m decentsgd.plan --graph graph0 > /dev/null
   test -s "images-$way/model.pt" -a -s "text-$way/model.pt"
   echo "$way: works"

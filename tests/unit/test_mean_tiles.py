@@ -1,9 +1,12 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from decentsgd.algorithms.mean.tiles import blocks_in, deal, slice_starts, slices_of
+import dense_mean as dense
+from decentsgd.algorithms.mean.owner import even
+from decentsgd.algorithms.mean.tiles import SHORT_SIDE, blocks_in, deal, slice_starts, slices_of
 from decentsgd.algorithms.meeting import Part
 
 PERCEPTRON = [(128, 784), (128, 1), (10, 128), (10, 1)]
@@ -47,3 +50,16 @@ def test_tables_and_thin_matrices_are_not_evened_and_slices_divide_no_other_matr
         tile.of(evened).fill_(1)
     assert evened.sum() == tensors[1].of(evened).sum() == 64 * 64
     assert slice_starts(tensors, 4) == [0, 516 * 64, 64000, 64000 + 4096 + 8 * 4000]
+
+
+@pytest.mark.parametrize("shape", [(768, 3072), (3072, 768), (129, 129), (4096, 16384), (100_000, 130)])
+def test_no_evened_tile_has_a_short_side_that_the_gpus_kernel_cannot_hold(shape):
+    assert max(min(tile.shape) for tiles in deal(parts([shape]), 2) for tile in tiles) <= SHORT_SIDE
+
+
+@pytest.mark.parametrize("shape", [(20, 30), (20, 200), (200, 20)])
+@pytest.mark.parametrize("rank", [1, 20])
+def test_evening_does_to_the_singular_values_what_the_polynomial_does(shape, rank):
+    random = np.random.default_rng(0)
+    matrix = dense.unit(random.normal(size=(shape[0], rank)) @ random.normal(size=(rank, shape[1])))
+    dense.assert_near(even(torch.tensor(matrix).float()[None])[0].numpy(), dense.evened(matrix), 2e-3)

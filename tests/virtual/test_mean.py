@@ -2,6 +2,7 @@
 
 import copy
 import math
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import nn
 import dense_mean as dense
 from decentsgd import Gossip, InputError, NonFinite, simulate
 from decentsgd.algorithms import Mean
+from decentsgd.algorithms.mean import kernels
 from decentsgd.codecs import Codec
 from decentsgd.comm.local.group import LocalGroup
 from decentsgd.graph_manager import load_graph
@@ -52,6 +54,21 @@ def test_two_bits_follow_it_too_and_leave_all_ranks_equal_under_autocast_on_one(
     # A value on the border between two levels may go either way. Without error feedback, 0.3 is missed.
     dense.assert_near(dense.values(model), dense.train(4, 2, bits=2)[0], share=0.08)
     assert_equal_on_all(comm, model)
+
+
+@pytest.mark.parametrize("wire", ["diff2", "diff7"])
+def test_ranks_with_and_without_kernels_end_with_the_same_bits(wire, monkeypatch):
+    usual, here = kernels.for_slice, threading.local()
+
+    def program(world):
+        model, here.rank = dense.model(), world.rank
+        advance(Gossip(model, algorithm=Mean(period=2), wire=wire), model, world.rank, 8)
+        return dense.values(model)
+
+    monkeypatch.setattr(kernels, "for_slice", lambda x: usual(x) if here.rank else None)
+    first, *others = simulate(program, ranks=3)
+    np.testing.assert_array_equal(others, [first] * 2)
+    assert np.corrcoef(first, dense.train(8, 2)[0])[0, 1] > 0.9
 
 
 @pytest.mark.parametrize("labels", [[0, 1, 2, 0, 1, 2], [0, 1, 2, 1]], ids=str)

@@ -17,7 +17,6 @@ _LEAST_PROGRESS = 0.5
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Muon's coefficients
 _TINY = 1e-30
 _CPU_BATCH = 2**10  # blocks at a time, which stay in the cache
-_FEW = 2**12  # values in a matrix, below which products in bfloat16 are no faster
 
 
 def outer_step(
@@ -70,9 +69,15 @@ def even(x: Tensor) -> Tensor:
     """Matrices of norm 1, with their singular values brought near 1 by five Newton–Schulz steps."""
     if x.shape[1] > x.shape[2]:  # so that the Gram matrix is the smaller one
         return even(x.mT).mT
-    if not x.is_cpu or (x[0].numel() > _FEW and torch.cpu._is_avx512_bf16_supported()):
-        x = x.bfloat16()
     a, b, c = _NEWTON_SCHULZ
+    if x.is_cpu and x.shape[2] >= 3 * x.shape[1]:  # the same steps on the singular values take two products
+        squares, vectors = torch.linalg.eigh((x @ x.mT).double())
+        factors = torch.ones_like(squares)
+        for _ in range(5):
+            now = squares.clamp(min=0) * factors.square()
+            factors *= a + now * (b + c * now)
+        return (vectors * factors[:, None] @ vectors.mT).float() @ x
+    x = x if x.is_cpu else x.bfloat16()
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
