@@ -3,7 +3,8 @@
 Storages are marked as lying on the device, and every operation runs at once. But each stream keeps a vector
 clock, so an access that a real GPU could reorder is noticed. `Gpu.faults` lists those, and device pointers
 that reached a plain MPI; mixing devices raises, as it does in torch. `Gpu.counts` has the kernels, copies and
-syncs. It knows nothing of speed, of several devices in one process, or of the allocator reusing memory.
+syncs. Memory that is freed while one stream still uses it is a fault once its own stream could have it back.
+It knows nothing of speed, or of several devices in one process.
 """
 
 import contextlib
@@ -39,6 +40,12 @@ class Memory:
     def __init__(self, on_gpu=False, pinned=False):
         self.on_gpu, self.pinned = on_gpu, pinned
         self.accesses = {}  # (stream, start, end, wrote): that stream's tick
+        self.home, self.recorded = None, set()  # the stream that allocated it, and those of record_stream
+
+    def __del__(self):
+        for (stream, *_), tick in self.accesses.items():
+            if self.home and stream.gpu is self.home.gpu and stream not in self.recorded:
+                self.home.freed_until[stream] = max(tick, self.home.freed_until.get(stream, 0))
 
 
 def _memory(tensor):
@@ -68,6 +75,7 @@ class Gpu:
     def __init__(self):
         self.faults, self.counts = [], Counter()
         self.host_clock, self.messages = {}, []
+        self.pools = [(0, 0)]  # a captured graph adds one
         self.default_stream = Stream(self)
         self.thread = threading.local()
         self._owner, self._lock = threading.current_thread(), threading.RLock()
@@ -94,6 +102,9 @@ class Gpu:
         with self._lock:
             _learn(stream.clock, self.host_clock)
             stream.clock[stream] = stream.clock.get(stream, 0) + 1
+            freed, stream.freed_until = stream.freed_until, {}
+            if any(tick > stream.clock.get(user, 0) for user, tick in list(freed.items())):
+                self.fault("a stream may reuse freed memory that another still uses")
             for tensor, writes in used:
                 self.access(tensor, writes, "a stream", stream)
 
@@ -117,6 +128,12 @@ class Gpu:
                 accesses[stream, start, end, writes] = clock[stream]
 
     @contextlib.contextmanager
+    def never_waiting(self):
+        before = self.counts["syncs"]
+        yield
+        assert self.counts["syncs"] == before
+
+    @contextlib.contextmanager
     def setting(self, name, value):
         before = vars(self.thread).copy()
         setattr(self.thread, name, value)
@@ -132,6 +149,7 @@ class Stream:
 
     def __init__(self, gpu):
         self.gpu, self.clock = gpu, {}
+        self.freed_until = {}  # for each stream, its last use of memory that has come back to this one
 
     def synchronize(self):
         self.gpu.wait_for(self.clock)
@@ -169,8 +187,13 @@ class Event:
 class Nccl:
     """NCCL's rules on gloo: no tags, and a batch ends before the next begins. A wrong order times out."""
 
+    _device_types = (torch.device("cuda"),)
+
     def __init__(self, gpu, gloo):
         self.gpu, self.gloo, self.stream, self.batch = gpu, gloo, Stream(gpu), None
+
+    def _get_backend(self, device):
+        return types.SimpleNamespace(name=lambda: "nccl")
 
     def _start_coalescing(self, device):
         self.batch = []
@@ -203,6 +226,8 @@ class Nccl:
         gpu.counts["NCCL batches"] += 1
         self.stream.wait_stream(gpu.stream)
         gpu.launch(self.stream, [(tensor, incoming) for tensor, _, incoming in batch])
+        for tensor, _, _ in batch:
+            _memory(tensor).recorded.add(self.stream)
         (done := Event(gpu)).record(self.stream)
         with _plainly():
             for work in [(self.gloo.recv if comes else self.gloo.send)([t], p, 0) for t, p, comes in batch]:
@@ -242,6 +267,7 @@ class _Operations(TorchDispatchMode):
         for tensor in _tensors(result):
             if (memory := _memory(tensor)) not in known:
                 memory.on_gpu = getattr(gpu.thread, "allocates", any(each.on_gpu for each in known))
+                memory.home = gpu.stream if memory.on_gpu else None
                 used.append((tensor, True))
         if "empty" in name or name == "set_":
             return
@@ -375,11 +401,13 @@ def pretending(identity="the one GPU", cuda_aware=False):
             "Stream": lambda device=None, priority=0: Stream(gpu),
             "Event": lambda enable_timing=False: Event(gpu),
             "stream": lambda stream: gpu.setting("stream", stream),
+            "get_allocator_backend": lambda: "native",
+            "memory_snapshot": lambda: [{"device": 0, "segment_pool_id": pool} for pool in gpu.pools],
             "current_stream": lambda device=None: gpu.stream,
             **dict.fromkeys(("set_device", "manual_seed", "get_rng_state", "set_rng_state"), nothing),
         },
         torch: {"autocast": lambda device_type, **options: autocast("cpu", **options)},
-        torch.Tensor: {"record_stream": nothing},
+        torch.Tensor: {"record_stream": lambda tensor, stream: _memory(tensor).recorded.add(stream)},
         torch._C: {"_group_tensors_by_device_and_dtype": sort_by_place},
         DistributedDataParallel: {"__init__": wrap_without_views},
         torch.distributed: {"is_nccl_available": lambda: True},

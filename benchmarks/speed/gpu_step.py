@@ -89,7 +89,8 @@ def kernel_lines(size: str, steps: int, device: torch.device) -> Iterator[str]:
         mean_ms(gossip.step, WARM_UP, device)
         with torch.profiler.profile() as profiler:
             mean_ms(gossip.step, steps, device)
-    kernels = [each for each in profiler.key_averages() if each.device_type == DeviceType.CUDA]
+    events = (each for each in profiler.key_averages() if not each.is_user_annotation)
+    kernels = [each for each in events if each.device_type == DeviceType.CUDA]
     kernels.sort(key=lambda each: -each.device_time_total)
     launches, busy = sum(each.count for each in kernels), sum(each.device_time_total for each in kernels)
     yield f"- {size}: {launches / steps:.1f} kernels and copies a step take {busy / steps / 1e3:.3f} ms"

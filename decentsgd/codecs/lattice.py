@@ -171,8 +171,9 @@ def _transform(values: Tensor, shape: tuple[int, int, int, int], out: Tensor) ->
     Three small matrix products cost far less than one large one, and spread an outlier as widely.
     """
     blocks, a, b, c = shape
-    # A GPU may be set to multiply float32 with ten bits of mantissa, which would drown the differences.
-    first, second = (values.double(), out.double()) if values.is_cuda else (values, out)
+    # TF32 would drown the differences. float64 is slow on most GPUs, so it serves only then.
+    wide = devices.rounds_products(values.device)
+    first, second = (values.double(), out.double()) if wide else (values, out)
     along_a, along_b, along_c = (_mixer(side, first.dtype, first.device) for side in (a, b, c))
     # With `out`, the products are also exempt from autocast.
     torch.mm(first.view(-1, c), along_c, out=second.view(-1, c))

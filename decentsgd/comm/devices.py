@@ -56,6 +56,16 @@ def follow(event: torch.cuda.Event, gpu: torch.device) -> None:
     torch.cuda.current_stream(gpu).wait_event(event)
 
 
+def used_here(values: Any) -> None:
+    """The current stream uses the tensors among these values, which another stream may have made.
+
+    That stream would otherwise get their memory back as soon as the host drops them.
+    """
+    for leaf in tree_leaves(values):
+        if isinstance(leaf, Tensor) and leaf.is_cuda and leaf.layout == torch.strided:
+            leaf.record_stream(torch.cuda.current_stream(leaf.device))
+
+
 def now(device: torch.device) -> Moment:
     """When the device gets here."""
     return mark(device, timed=True) if device.type == "cuda" else time.perf_counter()
@@ -73,9 +83,7 @@ def prefetched(batches: Iterator[T], gpu: torch.device) -> Iterator[T]:
     def hand_over() -> T:
         batch, uploaded = waiting.popleft()
         follow(uploaded, gpu)
-        for leaf in tree_leaves(batch):
-            if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-                leaf.record_stream(torch.cuda.current_stream(gpu))  # or the next upload could reuse it early
+        used_here(batch)
         return batch
 
     for batch in batches:
@@ -95,6 +103,21 @@ def tune(device: torch.device, deterministic: bool) -> None:
             torch.use_deterministic_algorithms(True)
         cudnn = torch.backends.cudnn
         cudnn.benchmark = not (torch.are_deterministic_algorithms_enabled() or cudnn.deterministic)
+
+
+def rounds_products(device: torch.device) -> bool:
+    """Whether the device is set to multiply float32 matrices in TF32, with ten bits of mantissa."""
+    if device.type != "cuda":
+        return False
+    matmul = torch.backends.cuda.matmul  # from torch 2.9 on, the older setting may refuse to be read
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+
+
+def has_graphs(tensors: Iterable[Tensor]) -> bool:
+    """Whether a captured CUDA graph may hold these tensors' addresses. Each has a memory pool of its own."""
+    gpus = {tensor.device.index for tensor in tensors if tensor.is_cuda}
+    segments = torch.cuda.memory_snapshot() if gpus and torch.cuda.get_allocator_backend() == "native" else []
+    return any(each["device"] in gpus and any(each["segment_pool_id"]) for each in segments)
 
 
 def nccl_identity(device: torch.device) -> str | None:

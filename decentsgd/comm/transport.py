@@ -1,5 +1,6 @@
 """Where the ranks keep their models, and from that, how the tensors on their GPUs travel."""
 
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -77,8 +78,22 @@ class Transport:
             "DECENTSGD_STAGING is set": switch("DECENTSGD_STAGING") is not None,
             "a model lies on several devices": len(self._places) > 1,
             "this PyTorch has no NCCL": gpu is None,
+            "another NCCL group could deadlock with ours unless NCCL_LAUNCH_ORDER_IMPLICIT is 1": (
+                gpu is not None and _meets_other_groups(self._channel)
+            ),
         }
         return _GpuReport(gpu, next((text for text, holds in objections.items() if holds), None))
+
+
+def _meets_other_groups(channel: Channel) -> bool:
+    """Whether this rank is on NCCL with other ranks than these, as under DDP or FSDP inside a site.
+
+    Such a group is busy during the compute, and NCCL does not promise that the kernels of two run together.
+    """
+    from decentsgd.comm.torch_dist.process_group import nccl_groups
+
+    others = [ranks for ranks in nccl_groups() if len(ranks) > 1 and ranks != set(channel.job_ranks)]
+    return bool(others) and os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1"
 
 
 def _objection(reports: dict[int, _GpuReport | None]) -> str | None:

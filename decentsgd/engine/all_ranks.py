@@ -7,6 +7,7 @@ from torch import Tensor
 from decentsgd.algorithms import Step
 from decentsgd.algorithms.meeting import MEETING_TAG, Meeting, Part
 from decentsgd.algorithms.periodic import Periodic
+from decentsgd.comm import devices
 from decentsgd.comm.channel import Channel
 from decentsgd.comm.transport import Transport
 from decentsgd.comm.worker import Worker
@@ -115,5 +116,6 @@ class AllRanks(Exchange):
 
     def _meeting(self, part: Slice, t: int, tensors: list[Part]) -> Meeting:
         assert self._transport is not None
+        devices.used_here(part.state)
         among, key = self._nodes.carriers(part.stripe), (self._plan.seed, t, part.index)
         return Meeting(self._channel, self._transport, self.checks, among, part.state, t, tensors, key)

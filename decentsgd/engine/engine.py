@@ -63,6 +63,7 @@ class Engine:
         t, every = self.steps, self.plan.average_every
         what = f"in step {t}"
         loss = loss.detach() if isinstance(loss, Tensor) else loss
+        loss = loss if self.plan.gossips else None  # no meeting takes it, and reading it would wait for a GPU
         if loss is not None and self.plan.rule.uses_loss:
             loss = self.nodes.pooled_loss(loss, what)
         self.hooks.require_common_gradients()

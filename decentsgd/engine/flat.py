@@ -3,8 +3,9 @@
 Each parameter gets a storage of its own that covers just its part of the buffer. To whatever saves, copies or
 sends tensors by their storage, the model then looks like any other.
 
-The exception is an RNN on a GPU. cuDNN wants its weights together in a storage and an order of its own, and
-would otherwise gather them in every call. They stay there, and are copied in and out when they are mixed.
+On a GPU, two kinds of weights stay where they are, and are copied in and out when they are mixed. cuDNN wants
+an RNN's together in a storage and an order of its own, and would otherwise gather them in every call. And a
+CUDA graph that was captured before would go on training the memory that they had left.
 """
 
 from collections.abc import Callable, Container, Iterator
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from decentsgd.comm import devices
 from decentsgd.engine.layout import Slot, buffer_lengths, lay_out, trainable
 from decentsgd.engine.sharding import local
 
@@ -47,6 +49,9 @@ class FlatState:
         self._storages: dict[_Place, StorageWeakRef] = {}
         self._homes = [slot.view(self.parameters).data_ptr() for slot in self.slots]
         self._addresses = self._homes  # where the parameters are expected
+        self._captured = devices.has_graphs(self.parameters)
+        #: The parameters that `in_place` last found. A walk over the model is the dearest part of a step.
+        self.found: list[Tensor] = []
         self._apart: list[Tensor] = []
         self._their_places: list[Tensor] = []
         with self.current():
@@ -91,12 +96,15 @@ class FlatState:
                 tensor.add_(slot.view(changes).to(tensor))
 
     def release(self) -> None:
-        """Give each parameter that lies in the buffers ordinary memory of its own."""
-        self._move_out(list(self._model.parameters()))
+        """Give each parameter that lies in the buffers ordinary memory, unless a CUDA graph may hold it."""
+        if not devices.has_graphs(self.parameters):
+            self._move_out(list(self._model.parameters()))
 
     def in_place(self) -> bool:
-        mixed = (p for name, p in self._model.named_parameters() if p.requires_grad or name in self._also)
-        return [p.data_ptr() for p in mixed if p.numel()] == self._addresses
+        self.found = [
+            p for name, p in self._model.named_parameters() if p.requires_grad or name in self._also
+        ]
+        return [p.data_ptr() for p in self.found if p.numel()] == self._addresses
 
     def slots_in_buffers(self) -> list[Slot]:
         """Those of the parameters that live in the buffers, and are not only copied in and out."""
@@ -139,9 +147,9 @@ class FlatState:
         return apart
 
     def _immovable(self, tensors: dict[str, Tensor]) -> set[str]:
-        """The weights that stay with cuDNN."""
-        if all(x.is_cpu for x in self.parameters):
-            return set()
+        """The weights that stay with cuDNN, or with a CUDA graph."""
+        if self._captured or all(x.is_cpu for x in self.parameters):
+            return {name for name, tensor in tensors.items() if tensor.is_cuda}
         networks = (module for module in self._model.modules() if isinstance(module, nn.RNNBase))
         weights = {id(weight) for network in networks for weight in network.parameters() if weight.is_cuda}
         return {name for name, tensor in tensors.items() if id(tensor) in weights}

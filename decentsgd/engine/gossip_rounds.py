@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from decentsgd.algorithms import Neighbours, Step
+from decentsgd.comm import devices
 from decentsgd.comm.worker import Worker
 from decentsgd.engine.exchange import Exchange, Rounds
 from decentsgd.engine.layout import Slot
@@ -68,6 +69,7 @@ class GossipRounds(Exchange):
     def run(self, x: Tensor, part: Slice, rounds: Rounds, step: Step, loss: float | None) -> int:
         channel, mixer, before = self._nodes.channel, self._mixer, self._mixer.bytes_sent
         size = len(self._nodes.carriers(part.stripe) or channel.members)
+        devices.used_here(part.state)
         for links in rounds:
             self.rule.update(x, Neighbours(channel.rank, links, x, loss, part.state, part.sizes, mixer, size))
         return mixer.bytes_sent - before

@@ -22,7 +22,7 @@ class OptimizerHooks:
         self.optimizers = Optimizers(given, model.module, self, rule.uses_rates)
         #: None where an overwrite could do no harm: nothing is remembered, and nothing is in flight.
         watches = model.plan.overlap or rule._has_own("after_overwrite")
-        self.overwrites = Overwrites(model.module, model.flat) if watches else None
+        self.overwrites = Overwrites(model.flat) if watches else None
         self._noted = model.flat.slots, set[int]()  # the trainable parameters seen under this layout
         self._averaged: set[str] = set()  # the parameters whose gradients are common already
         self._has_averaged = False

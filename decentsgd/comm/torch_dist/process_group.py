@@ -70,6 +70,16 @@ def close_group(group: dist.ProcessGroup) -> None:
         _retired.append(group)
 
 
+def nccl_groups() -> list[set[int]]:
+    """The ranks of each of this rank's NCCL groups: the user's, and those from `open_group`."""
+    gpu = torch.device("cuda")
+    return [
+        set(ranks)
+        for group, ranks in _world.pg_group_ranks.items()
+        if gpu in getattr(group, "_device_types", ()) and group._get_backend(gpu).name() == "nccl"
+    ]
+
+
 def _choose(backends: Sequence[str | None], gpus: Sequence[str | None], ranks: Group) -> str | None:
     """The backend for ranks that ask for `backends` and have `gpus`."""
     for rank, backend in enumerate(backends):
