@@ -8,6 +8,7 @@ It knows nothing of speed, or of several devices in one process.
 """
 
 import contextlib
+import functools
 import threading
 import time
 import traceback
@@ -21,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from decentsgd.algorithms.mean import kernels
 from decentsgd.comm import devices
 from decentsgd.comm.attaching import current_launch
 from decentsgd.comm.mpi import library
@@ -342,11 +344,47 @@ def _as_conversion(name, tensor, *targets, device=None, dtype=None, copy=False, 
     return on_gpu, (tensor, dtype), options | {"copy": copy or on_gpu != was_on_gpu}
 
 
+def _triton(gpu, interprets):
+    """Stand-ins that make each launch one kernel on the current stream. It wrote the tensors that changed."""
+    from triton.runtime import JITFunction
+    from triton.runtime.interpreter import InterpretedFunction
+
+    from decentsgd.algorithms.mean.kernels import cuda
+
+    def run(kernel, *args, **options):
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if not all(_memory(tensor).on_gpu for tensor in tensors):
+            gpu.fault("a Triton kernel was given host memory")
+        writes = [False] * len(tensors)
+        if interprets:
+            with _plainly():
+                before = [tensor.clone().view(torch.uint8) for tensor in tensors]
+                InterpretedFunction(kernel.fn).run(*args, **options)
+                writes = [not t.view(torch.uint8).equal(old) for t, old in zip(tensors, before, strict=True)]
+        gpu.counts.update(["kernels", "Triton kernels"])
+        gpu.launch(gpu.stream, list(zip(tensors, writes, strict=True)))
+
+    def call(helper, *args, **options):
+        return InterpretedFunction(helper.fn)(*args, **options)
+
+    return {
+        JITFunction: {"run": run, "__call__": call},
+        cuda: {"usable": lambda: True},
+        kernels: {"_load": functools.cache(kernels._load.__wrapped__)},
+    }
+
+
+def _without_triton():
+    load = kernels._load
+    return {kernels: {"_load": lambda device, dtype: None if device == "cuda" else load(device, dtype)}}
+
+
 @contextlib.contextmanager
-def pretending(identity="the one GPU", cuda_aware=False):
+def pretending(identity="the one GPU", cuda_aware=False, triton=None):
     """Inside, this process has a GPU, in threads that start there too. It fails if faults are left.
 
-    Ranks that give different identities have a GPU each.
+    Ranks that give different identities have a GPU each. The mean runs in plain torch, unless `triton` is
+    "interpret", which runs its kernels slowly, or "count", which launches them and computes nothing.
     """
     gpu, storage = Gpu(), torch.UntypedStorage
     run, start, connect = threading.Thread.run, MpiGroup.start, process_group.connect
@@ -418,6 +456,7 @@ def pretending(identity="the one GPU", cuda_aware=False):
         MpiGroup: {"start": start_checked},
         process_group: {"connect": connect_pretending},
         current_launch(): {"device": None},
+        **(_triton(gpu, triton == "interpret") if triton else _without_triton()),
     }
     with pytest.MonkeyPatch.context() as patch, torch.backends.cudnn.flags(enabled=False):
         for owner, attributes in stand_ins.items():

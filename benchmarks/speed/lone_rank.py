@@ -10,14 +10,14 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import decentsgd
 from decentsgd.comm import transport
 from decentsgd.comm.carriers import Carrier, Finish, Post
 from decentsgd.comm.group import Group, Message, Transfer
 from decentsgd.exchange.checks import Checks
-from decentsgd.models.gpt import Block
+from decentsgd.models.gpt import gpt_124m
 
 RANKS = 8
 SETTINGS: dict[str, Any] = {"traffic": 0.01, "overlap": True}
@@ -31,23 +31,9 @@ GPTS = {
 }
 
 
-class _Tables(nn.Module):
-    def __init__(self, vocabulary: int, context: int, width: int) -> None:
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
-        for table in self.parameters():
-            nn.init.normal_(table, std=0.02)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.tokens(tokens) + self.positions.weight
-
-
 def tied_gpt(size: str) -> nn.Module:
-    """As in GPT-2, the tables are `nn.Embedding`s, and the last layer shares that of the tokens."""
     layers, width, vocabulary, context = GPTS[size]
-    tables, head = _Tables(vocabulary, context, width), nn.Linear(width, vocabulary, bias=False)
-    head.weight = tables.tokens.weight
-    return nn.Sequential(tables, *(Block(width) for _ in range(layers)), nn.LayerNorm(width), head)
+    return gpt_124m((context,), vocabulary, layers, width, heads=width // 64)
 
 
 class _Absent(Group):

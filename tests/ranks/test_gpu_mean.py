@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import types
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -47,6 +48,19 @@ def test_a_gpu_finds_the_cpus_step_and_on_nccl_the_host_never_waits(comm, route,
         watch = gpu.never_waiting if route == "NCCL" else contextlib.nullcontext
         result, taken = meet(comm, "cuda", watch, graph, overlap=overlap)
     assert taken.startswith(route)
+    assert_common_and_near(comm, result, expected)
+
+
+@pytest.mark.any_mpi
+@pytest.mark.ranks(2)
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter leaves Triton unable to compile")
+@pytest.mark.parametrize("cpus", [0, 1])
+def test_tritons_kernels_find_the_cpus_step_also_beside_a_cpu(comm, cpus):
+    expected, _ = meet(comm, "cpu", overlap=True)
+    with pretending(comm.rank, triton="interpret") as gpu:
+        result, _ = meet(comm, "cpu" if comm.rank < cpus else "cuda", gpu.never_waiting, overlap=True)
+    assert gpu.counts["Triton kernels"] == (0 if comm.rank < cpus else 3 * 5)  # five in each meeting
     assert_common_and_near(comm, result, expected)
 
 
