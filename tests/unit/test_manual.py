@@ -16,6 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = {
     "train": "decentsgd.training:run",
     "evaluate": "decentsgd.training.saved_model:main",
+    "export": "decentsgd.training.exporting:main",
     "plan": "decentsgd.plan:main",
     "profile": "decentsgd.profile:main",
     "report": "decentsgd.reporting.command:main",
