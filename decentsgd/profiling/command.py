@@ -26,7 +26,7 @@ from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
 from decentsgd.profiling import figure
 from decentsgd.profiling.advice import advise, mean_options
 from decentsgd.profiling.layers import profile_layers
-from decentsgd.profiling.links import MOST_EDGES, measure_links, node_ranks, save_links
+from decentsgd.profiling.links import MOST_EDGES, check_replaceable, measure_links, node_ranks, save_links
 from decentsgd.profiling.network import profile_network
 from decentsgd.profiling.partitioner import partition
 from decentsgd.profiling.plan import Plan
@@ -84,6 +84,7 @@ def _check(options: Namespace, ranks: int, nodes: int) -> nx.Graph | None:
         ]:
             raise InputError(f"{given[0]} needs a network to measure; start with mpirun -np 2 or more")
         return None
+    check_replaceable(Path(_links_path(options)))
     if nodes == 1:
         raise InputError(
             f"--sites {options.sites} puts all {ranks} ranks into one site; there must be two or more"

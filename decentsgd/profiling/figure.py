@@ -10,7 +10,7 @@ import numpy as np
 
 from decentsgd.errors import InputError
 from decentsgd.formatting import size_text
-from decentsgd.plotting import pyplot, save_figure
+from decentsgd.plotting import check_replaceable, pyplot, save_figure
 from decentsgd.profiling.measurements import NetworkProfile
 from decentsgd.profiling.plan import Plan
 
@@ -32,6 +32,7 @@ def check_format(path: str) -> None:
 
     if (Path(path).suffix[1:].lower() or "png") not in FigureCanvasBase.get_supported_filetypes():
         raise InputError(f"cannot tell what kind of picture {path} is; end its name in .png, .svg or .pdf")
+    check_replaceable(path)
 
 
 def draw(plan: Plan, path: str) -> None:

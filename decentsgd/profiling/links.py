@@ -57,6 +57,22 @@ def measure_links(channel: Channel, graph: nx.Graph, ranks: Sequence[int], secon
     return measured
 
 
+def check_replaceable(path: Path) -> None:
+    """Measured links replace only earlier ones, and not a graph that the user has written."""
+    if not (path.is_file() and path.stat().st_size):
+        return
+    try:
+        graph = (nx.read_graphml if path.suffix.lower() == ".graphml" else nx.read_gml)(path)
+    except Exception:  # these readers raise many kinds
+        graph = nx.Graph()
+    has_figures = all("bandwidth_mbit" in edge for *_, edge in graph.edges(data=True))
+    if not (graph.size() and has_figures and all(node.keys() == {"host"} for node in graph.nodes.values())):
+        raise InputError(
+            f"{path} is there already and is not a graph that profile measured; remove it, or choose another "
+            "--links"
+        )
+
+
 def save_links(graph: nx.Graph, path: Path) -> None:
     """As GraphML if the name says so, and else as GML."""
     try:

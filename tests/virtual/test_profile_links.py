@@ -6,6 +6,7 @@ import pytest
 import decentsgd
 from decentsgd.comm.channel import Channel
 from decentsgd.comm.local.group import LocalGroup
+from decentsgd.errors import InputError
 from decentsgd.graph_manager import build_schedule, load_graph
 from decentsgd.profiling import links
 
@@ -47,6 +48,17 @@ def test_one_pair_at_a_time_stands_for_its_two_hosts(measure, tmp_path, name):
     loaded = load_graph(tmp_path / name, 7)
     assert loaded.size() == 21 and all(data == figures(u, v) for u, v, data in loaded.edges(data=True))
     assert build_schedule(loaded, "link-aware", seconds=0.1, message_bytes=10**5).size == 7
+
+
+@pytest.mark.parametrize("name", ["links.gml", "links.graphml"])
+def test_measured_links_replace_only_earlier_ones(measure, tmp_path, name):
+    links.save_links(measure(nx.path_graph(7))[0], path := tmp_path / name)
+    links.check_replaceable(path)
+    own = nx.Graph([(0, 1, figures(0, 1))])
+    for write in (lambda: links.save_links(own, path), lambda: path.write_text("notes")):
+        write()
+        with pytest.raises(InputError, match="is not a graph that profile measured"):
+            links.check_replaceable(path)
 
 
 def test_sites_are_numbered_by_their_lowest_rank_and_only_the_graphs_edges_are_measured(measure):
