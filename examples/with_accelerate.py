@@ -30,9 +30,9 @@ for epoch in range(3):
             optimizer.step()
             optimizer.zero_grad()
     x, y = (each.to(accelerator.device) for each in held_out.tensors)
-    figures = metrics(accelerator)  # was: nothing
+    accelerator.log(metrics(accelerator), step=gossip.steps)  # was: nothing
     with torch.no_grad(), gossip.averaged():  # was: with torch.no_grad():
-        accelerator.print(f"epoch {epoch}: held-out loss {nn.functional.mse_loss(model(x), y):.3f}", figures)
+        accelerator.print(f"epoch {epoch}: held-out loss {nn.functional.mse_loss(model(x), y):.3f}")
 
 gossip.average()  # was: nothing
 accelerator.save_model(model, sys.argv[1])

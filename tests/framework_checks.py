@@ -19,8 +19,11 @@ import transformers
 from accelerate import Accelerator, DataLoaderConfiguration
 from lightning.pytorch import callbacks
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils.data import DataLoader
+from torch.utils.tensorboard import SummaryWriter
+from transformers.integrations import TensorBoardCallback
 
 import decentsgd
 import framework_checkpoints
@@ -95,6 +98,8 @@ def matches_a_plain_loop(framework, out):
         requests = row["bytes_sent"] - after[step][1]["bytes_sent"]  # to stop, save and so on
         asks = world.size > 1 and framework is not ACCELERATE
         assert asks * step <= requests <= asks * 5 * step
+        if framework is not HF:  # which gives these only to TensorBoard and its like
+            assert [row[f"steps/rank_{rank}"] for rank in range(world.size)] == [step] * world.size
     assert world.size == 1 or (gossip.bytes_sent and any(row["disagreement"] for row in result.logs.values()))
 
 
@@ -580,6 +585,15 @@ def the_example_learns(framework, out):
         assert script["trainer"].callback_metrics["val_loss"] < 0.2
     else:
         assert nn.functional.mse_loss(script["model"](script["x"]), script["y"]) < 0.2
+
+
+def trainer_gives_tensorboard_each_ranks_stats(out):
+    board = TensorBoardCallback(SummaryWriter(str(out / f"board{world.rank}")))
+    result = HF.run(Job(out, {}, log_every=2, callbacks=[board]), Net())
+    assert not any("/" in name for row in result.logs.values() for name in row)
+    if world.rank == 0:
+        logged = EventAccumulator(str(out / "board0")).Reload().Scalars("train/steps/rank_1")
+        assert [(each.step, each.value) for each in logged] == [(step, step) for step in result.logs]
 
 
 def meets_on_loopback(out):

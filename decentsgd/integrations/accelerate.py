@@ -55,7 +55,10 @@ def prepare(accelerator: Accelerator, *objects: Any, **options: Any) -> tuple[An
 
 
 def metrics(accelerator: Accelerator) -> dict[str, float]:
-    """`bytes_sent` and `disagreement`, for `accelerator.log`. All ranks call it, and send a few kilobytes."""
+    """`bytes_sent`, `disagreement` and each rank's `stats()`, for `accelerator.log`.
+
+    All ranks call it, and send a few kilobytes.
+    """
     if not hasattr(accelerator, "_gossip_replica"):
         raise InputError("metrics takes the accelerator that you gave to prepare")
     return accelerator._gossip_replica.metrics()

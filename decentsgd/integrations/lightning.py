@@ -45,7 +45,8 @@ class GossipStrategy(CheckpointingStrategy):
     """`Trainer(strategy=GossipStrategy(**options))`, with `Gossip`'s arguments.
 
     Validation and a checkpoint's weights use the ranks' mean, and `fit` leaves it on every rank. Beside each
-    checkpoint lies a file of each rank's own state. Logs gain `bytes_sent` and `disagreement`.
+    checkpoint lies a file of each rank's own state. Logs gain `bytes_sent`, `disagreement` and each
+    rank's `stats()`.
     """
 
     strategy_name = "gossip"

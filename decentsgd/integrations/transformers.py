@@ -24,6 +24,7 @@ from decentsgd.integrations._shared.replica import Replica
 with needing("transformers"):
     import accelerate  # noqa: F401  (Trainer asks for it only when it is made)
     from transformers import Trainer, TrainerCallback
+    from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 __all__ = ["GossipTrainer", "with_gossip"]
 
@@ -46,7 +47,8 @@ class GossipTrainer(Trainer):
     """Trainer, with `gossip` as a dict of `Gossip`'s arguments.
 
     Evaluation, prediction and saved models use the ranks' mean, and `train` leaves it on every rank.
-    Checkpoints also hold each rank's own state. Logs gain `bytes_sent` and `disagreement`.
+    Checkpoints also hold each rank's own state. Logs gain `bytes_sent` and `disagreement`, and
+    those in `report_to` each rank's `stats()`.
     """
 
     def __init__(self, *args: Any, gossip: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
@@ -129,9 +131,14 @@ class GossipTrainer(Trainer):
             super().save_model(*args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        logs.update(self._gossip_metrics)
-        self._gossip_metrics = {}
+        figures, self._gossip_metrics = self._gossip_metrics, {}
+        of_ranks = {name: figures.pop(name) for name in list(figures) if "/" in name}
+        logs.update(figures)
         super().log(logs, *args, **kwargs)
+        # Only for TensorBoard and its like. They would flood the screen and trainer_state.json.
+        for callback in self.callback_handler.callbacks if of_ranks else ():
+            if isinstance(callback, tuple(INTEGRATION_TO_CALLBACK.values())):
+                callback.on_log(self.args, self.state, self.control, model=self.model, logs=of_ranks)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Trainer comes here after each step and each epoch, to do what the callbacks have asked for."""

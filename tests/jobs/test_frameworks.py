@@ -42,6 +42,7 @@ UNDER_TORCHRUN = [
     "trainer_evaluates_each_row_of_an_uneven_stream_once",
     "trainer_stops_all_when_one_asks_within_an_accumulation",
     "trainer_evaluates_and_ends_with_one_model_of_a_schedule_free_optimizer",
+    "trainer_gives_tensorboard_each_ranks_stats",
     "trainer_sends_only_the_adapters",
     "trainer_matches_on_a_language_model_through_a_subclass",
     "lightning_stops_early_and_keeps_the_best_though_the_ranks_metrics_differ",

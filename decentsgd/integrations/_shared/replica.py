@@ -15,6 +15,7 @@ from decentsgd.comm.group import TIMEOUT_S
 from decentsgd.engine import averaging
 from decentsgd.engine.layout import trainable
 from decentsgd.engine.optimizers import checked_optimizers, held_by
+from decentsgd.engine.stats import by_rank
 from decentsgd.errors import InputError
 from decentsgd.gossip import Gossip
 from decentsgd.integrations._shared.refusing import require_independent
@@ -90,9 +91,13 @@ class Replica:
         self.channel.close()
 
     def metrics(self) -> dict[str, float]:
-        """What loggers show. The exact disagreement would cost a step of DDP, so it is estimated."""
+        """What loggers show. The exact disagreement would cost a step of DDP, so it is estimated.
+
+        Loggers listen only to the first rank, so it is given every rank's `stats`, as NAME/rank_R.
+        """
         disagreement = self.gossip.disagreement(exact=False)
-        return {"bytes_sent": self.gossip.bytes_sent + self.requests.bytes_sent, "disagreement": disagreement}
+        own = {"bytes_sent": self.gossip.bytes_sent + self.requests.bytes_sent, "disagreement": disagreement}
+        return own | by_rank(self.channel.gather(self.gossip.stats(), "while logging"))
 
     @contextmanager
     def mean(self) -> Iterator[None]:
