@@ -61,7 +61,7 @@ class Engine:
 
     def step(self, loss: float | Tensor | None) -> None:
         t, every = self.steps, self.plan.average_every
-        what = f"in step {t}"
+        what, self.events.step = f"in step {t}", t
         loss = loss.detach() if isinstance(loss, Tensor) else loss
         loss = loss if self.plan.gossips else None  # no meeting takes it, and reading it would wait for a GPU
         if loss is not None and self.plan.rule.uses_loss:

@@ -80,6 +80,8 @@ Event = Started | Sent | Exchanged | Landed | Phase | MembersChanged
 class Events:
     def __init__(self, *listeners: Callable[[Event], None]) -> None:
         self.listeners = list(listeners)
+        #: The latest step that this engine has begun, if any.
+        self.step: int | None = None
         self._phase = COMPUTE
 
     def emit(self, event: Event) -> None:

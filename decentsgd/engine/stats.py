@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -71,6 +71,11 @@ class Counters:
         for began, ended, peer in exchange.waits:
             if peer != timing.NOBODY and ended > began:
                 self._blame[peer] += (ended - began) * min(1.0, seconds / transfers)
+
+
+def by_rank(stats: Mapping[int, Mapping[str, float]]) -> dict[str, float]:
+    """The ranks' figures under names such as wait_seconds/rank_3, which loggers sort into sections."""
+    return {f"{name}/rank_{rank}": value for rank, own in stats.items() for name, value in own.items()}
 
 
 class Sampler:

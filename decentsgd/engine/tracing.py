@@ -52,14 +52,15 @@ def check_path(path: object) -> None:
 
 
 class Trace:
-    """One rank's listener. All ranks construct it together. `afresh` empties the file."""
+    """One rank's listener. All ranks construct it together. `afresh` drops what the file holds."""
 
     def __init__(
         self, path: str | os.PathLike[str], channel: Agreement, events: Events, afresh: bool
     ) -> None:
         self._channel, self._file = channel, _file_at(_resolved(path))
-        if afresh:
-            self._file.empty()
+        self._source = events
+        if afresh and (channel.is_first or not channel.group.in_one_process):
+            self._file.outdate()
         self._offset = _WALL + _clock_correction(channel)
         self._events = deque[str](maxlen=min(_MOST_EVENTS_A_RANK, _MOST_EVENTS // len(channel.members)))
         self._changes = deque[str](maxlen=100)  # of members, which outlast the other events
@@ -67,9 +68,15 @@ class Trace:
         self._rank = self._enter()
         events.listeners.append(self._note)
 
+    @property
+    def has_begun(self) -> bool:
+        """Until the first step an earlier trace stays, since this run may fail or have nothing left to do."""
+        return self._source.step is not None
+
     def _note(self, event: Event) -> None:
         if isinstance(event, Phase):
-            self._span(_TRAINING, self._phase.name, self._phase.at, event.at)
+            step = f'"step":{self._source.step}' if self.has_begun else ""
+            self._span(_TRAINING, self._phase.name, self._phase.at, event.at, step)
             self._phase = event
         elif isinstance(event, Exchanged):
             self._exchange(event)
@@ -77,16 +84,16 @@ class Trace:
             self._members(event)
         else:
             return
-        self._file.is_stale = True
+        self._file.is_stale |= self.has_begun
         if isinstance(event, Phase) and event.failed:  # the launcher may be about to kill this process
-            self._file.write()
+            self._file.refresh()
 
     def collect(self) -> None:
         """Write all live ranks' lines on the first rank's disk. Collective."""
         channel = self._channel
         mine = zlib.compress(self.line().encode(), 1)
         lines = channel.gather(mine, "to write the trace", channel.patience)
-        if channel.is_first:
+        if channel.is_first and self.has_begun:
             self._file.write([zlib.decompress(line).decode() for line in lines.values()])
         channel.barrier("to write the trace", channel.patience)
 
@@ -163,12 +170,14 @@ class _File:
     def __init__(self, path: Path) -> None:
         self._path, self._traces, self._writing = path, dict[int, Trace](), threading.Lock()
         self.is_stale = self._has_warned = False
+        self._outdated: set[int] = set()
         self._writer: threading.Thread | None = None
-        atexit.register(self._refresh)
+        atexit.register(self.refresh)
 
-    def empty(self) -> None:
-        self._traces.clear()  # those of a Gossip that was never closed
-        self._path.unlink(missing_ok=True)
+    def outdate(self) -> None:
+        """The next write drops what is there now, and any Gossip that has run here and was never closed."""
+        self._traces = {rank: trace for rank, trace in self._traces.items() if not trace.has_begun}
+        self._outdated = set(map(hash, self._read()))
 
     def enter(self, rank: int, trace: Trace) -> None:
         self._traces[rank] = trace
@@ -177,7 +186,7 @@ class _File:
             self._writer.start()
 
     def leave(self, rank: int, trace: Trace) -> None:
-        self._refresh()
+        self.refresh()
         if self._traces.get(rank) is trace:
             del self._traces[rank]
         if not self._traces:
@@ -189,7 +198,8 @@ class _File:
             with self._writing, _lock_of(self._path):
                 self.is_stale = False
                 own = [trace.line() for trace in list(self._traces.values())]
-                storage.write_text(self._path, _merged(self._read(), [*fetched, *own]))
+                others = [line for line in self._read() if hash(line) not in self._outdated]
+                storage.write_text(self._path, _merged([*others, *fetched, *own]))
         except (OSError, Failure) as error:
             if not self._has_warned:
                 _log.warning(f"note: the trace {self._path} could not be written, and may be old: {error}")
@@ -201,7 +211,7 @@ class _File:
             raise Failure("another program has written to it")
         return text[len(_HEAD) : -len(_TAIL)].split(",\n") if text.endswith(_TAIL) else []
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
         if self.is_stale:
             self.write()
 
@@ -209,18 +219,18 @@ class _File:
         """It writes less often where writing is slow, as when many ranks share the file."""
         while self._writer is threading.current_thread():
             began = time.monotonic()
-            self._refresh()
+            self.refresh()
             time.sleep(max(_WRITE_EVERY_S, 100 * (time.monotonic() - began)))
 
 
 _file_at = cache(_File)
 
 
-def _merged(old: Sequence[str], new: Sequence[str]) -> str:
+def _merged(written: Sequence[str]) -> str:
     """Each rank's newest line. Those that have been silent the longest make room."""
     lines: dict[str, str] = {}
     room = MOST_BYTES - len(_HEAD + _TAIL)
-    for line in reversed([*old, *new]):
+    for line in reversed(written):
         if (rank := line[: line.find(",")]) not in lines and (room := room - len(line) - 2) >= 0:
             lines[rank] = line
     return _HEAD + ",\n".join(reversed(lines.values())) + _TAIL

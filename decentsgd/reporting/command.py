@@ -8,8 +8,8 @@ from pathlib import Path
 
 from decentsgd.commands import BAD_INPUT, DONE, Parser, print_error
 from decentsgd.errors import InputError
-from decentsgd.plotting import pyplot, save_figure
-from decentsgd.reporting import curves, formats, table
+from decentsgd.plotting import check_replaceable, pyplot, save_figure
+from decentsgd.reporting import curves, formats, table, times
 from decentsgd.reporting.best import best_of
 from decentsgd.reporting.groups import groups_of
 from decentsgd.reporting.runs import read_run, runs_in
@@ -34,7 +34,7 @@ def check_flags(flags: Sequence[str]) -> None:
     """Raise InputError for what is wrong whatever the runs are."""
     _check_outputs(asked := _parser(add_help=False).parse_args([*flags, "RUN"]))
     _check_best(asked)
-    if asked.plot:
+    if asked.plot or asked.time:
         pyplot()
 
 
@@ -62,6 +62,7 @@ def _parser(add_help: bool = True) -> Parser:
     add("--plot", metavar="FILE", help="draw the metric against steps, time and bytes (.png, .svg, .pdf)")
     add("--scale", choices=("linear", "log"), help="of the plot's metric (default: by its range)")
     add("--legend", choices=("run", "setup"), help="name each curve by only this column")
+    add("--time", metavar="FILE", help="draw where each rank's time went (.png, .svg, .pdf)")
     add("--csv", type=Path, metavar="FILE", help="also write the table as CSV")
     add("--latex", type=Path, metavar="FILE", help="also write the table as a LaTeX tabular")
     return parser
@@ -104,6 +105,9 @@ def _report(asked: argparse.Namespace) -> None:
             raise InputError("there is nothing to plot until a run has been evaluated")
         save_figure(curves.draw(started, view, asked.scale or "auto", asked.legend or "both"), asked.plot)
         print(f"wrote {asked.plot}")
+    if asked.time is not None:
+        save_figure(times.draw([run for group in groups for run in group.runs]), asked.time)
+        print(f"wrote {asked.time}")
 
 
 def _check_best(asked: argparse.Namespace) -> None:
@@ -115,9 +119,11 @@ def _check_best(asked: argparse.Namespace) -> None:
 
 def _check_outputs(asked: argparse.Namespace) -> None:
     """A table replaces only an earlier table, and not a run's log or the paper that is to include it."""
-    paths = [os.path.realpath(path) for path in (asked.csv, asked.latex, asked.plot) if path]
+    paths = [os.path.realpath(path) for path in (asked.csv, asked.latex, asked.plot, asked.time) if path]
     if len(set(paths)) < len(paths):
-        raise InputError("--csv, --latex and --plot need a file each")
+        raise InputError("--csv, --latex, --plot and --time need a file each")
+    for picture in filter(None, (asked.plot, asked.time)):
+        check_replaceable(picture)
     for flag, path in (("--csv", asked.csv), ("--latex", asked.latex)):
         if path and os.path.isfile(path) and os.access(path, os.R_OK):
             with path.open(errors="replace") as file:

@@ -31,6 +31,8 @@ class Run:
     #: The lines of metrics.jsonl, one for each evaluation, and those of steps.jsonl.
     epochs: list[Line]
     steps: list[Line]
+    #: The lines of ranks.jsonl, one for each rank.
+    times: list[Line]
     #: By file, the numbers of the lines that were skipped, apart from an unfinished last.
     damaged_lines: dict[Path, list[int]]
 
@@ -56,12 +58,13 @@ def read_run(folder: Path) -> Run:
     config, damaged = read_config(folder), dict[Path, list[int]]()
     epochs = _read_log(folder / "metrics.jsonl", "epoch", damaged)
     steps = _read_log(folder / "steps.jsonl", "step", damaged)
+    times = _read_log(folder / "ranks.jsonl", "rank", damaged)
     method, ranks = str(config.get("method") or ""), config.get("ranks")
     try:
         changes = {int(change["step"]): dict(change["before"]) for change in config.get("changes", ())}
     except (LookupError, TypeError, ValueError):
         raise InputError(f"{folder / 'config.json'} is damaged; restore it or leave this run out") from None
-    return Run(folder, method, ranks, config["options"], changes, epochs, steps, damaged)
+    return Run(folder, method, ranks, config["options"], changes, epochs, steps, times, damaged)
 
 
 def _read_log(path: Path, position: str, damaged: dict[Path, list[int]]) -> list[Line]:

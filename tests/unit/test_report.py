@@ -297,3 +297,15 @@ def test_best_keeps_each_methods_best_setting_by_the_mean_of_its_finished_seeds(
     assert "no run has an option period" in refusal(tmp_path, "--best", "--tuned", "period")
     assert "without --best" in refusal(tmp_path, "--tuned", "budget")
     assert "a best seed is luck" in refusal(tmp_path, "--best", "--each")
+
+
+@pytest.mark.parametrize("name", ["times.png", "times.svg", "times.pdf"])
+def test_a_picture_replaces_an_earlier_one_and_no_other_file(tmp_path, report, refusal, name):
+    run, path = write_run(tmp_path / "run"), tmp_path / name
+    assert "has no ranks.jsonl" in refusal(run, "--time", path)
+    (run / "ranks.jsonl").write_text('{"rank": 0, "compute_s": 2, "encoding_s": 1, "waiting_s": 1}\n')
+    report(run, "--time", path)
+    report(run, "--time", path)
+    path.write_bytes(paper := b"%PDF-1.5\n/PTEX.InfoDict << /Creator (Matplotlib v3.9) >>")
+    assert all("is not a plot" in refusal(run, flag, path) for flag in ("--plot", "--time"))
+    assert path.read_bytes() == paper

@@ -5,10 +5,8 @@ import sys
 import pytest
 
 from decentsgd import InputError, algorithms
-from decentsgd.training.job.summaries import advice, straggler
 from decentsgd.training.options.command_line import help_text, parse
 from decentsgd.training.options.declared import FLAGS, flag
-from decentsgd.training.options.resolved import Options
 
 
 def options(line):
@@ -87,21 +85,6 @@ def test_help_loads_neither_torch_nor_mpi():
 def test_help_lists_every_flag():
     listed = re.findall(r"^  (--[\w-]+)", help_text(), re.MULTILINE)
     assert [field.name for field in FLAGS if flag(field.name) not in listed] == []
-
-
-def test_advice_offers_only_what_is_supported_and_not_in_use():
-    everything = {"overlap", "wire"}
-    assert re.findall(r"--\w+", advice(Options(), everything)) == ["--overlap", "--wire", "--budget"]
-    assert re.findall(r"--\w+", advice(Options(overlap=True), {"overlap"})) == ["--budget"]
-    assert "--overlap" not in advice(Options(schedule="fixed"), everything)
-    assert "--budget 0.25" in advice(Options(budget=0.5), everything)
-    assert "--traffic 0.01" in advice(Options(algorithm="ddp"), ())
-
-
-def test_waiting_is_laid_to_a_slow_rank_only_if_that_one_does_not_wait():
-    said = straggler({0: 0.7, 1: 0.05, 2: 0.6}, Options(traffic=0.01))
-    assert said.startswith("Rank 1 ") and "--traffic" not in said
-    assert straggler({0: 0.7, 1: 0.5, 2: 0.6}, Options(traffic=0.01)) == ""
 
 
 @pytest.mark.parametrize("name", algorithms.RULES)

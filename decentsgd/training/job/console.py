@@ -38,6 +38,8 @@ class Console:
     def __init__(self, channel: Agreement) -> None:
         self._channel = channel
         self._bar: tqdm | None = None
+        #: What bounds the run, once that is known.
+        self.bound: str | None = None
         self._dead: set[int] = set()
         self._last_line = time.monotonic()
 
@@ -63,15 +65,17 @@ class Console:
             return
         for note in notes:
             self.say(f"note: {note}")
+        bound = f"  bound by {self.bound}" if self.bound else ""
         if not self._moves:
             if time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
                 tally = progress.tally
                 loss = f"  loss {tally.loss / tally.examples:.4f}" if tally.examples else ""
-                self.say(f"  step {progress.step}/{last_step}{loss}")
+                self.say(f"  step {progress.step}/{last_step}{loss}{bound}")
             return
         if self._bar is None:
             self._bar = tqdm(initial=progress.step - 1, unit="step", file=sys.stdout, ncols=80, leave=False)
         self._bar.total = last_step
+        self._bar.set_postfix_str(bound.strip(), refresh=False)
         self._bar.update(progress.step - self._bar.n)
 
     def report_deaths(self, step: int) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from decentsgd.comm.channel import Channel
 from decentsgd.training.job.batches import Dealer
+from decentsgd.training.job.boards import Boards
 from decentsgd.training.job.clock import ModelledClock
 from decentsgd.training.job.console import Console
 from decentsgd.training.job.health import Health
@@ -27,6 +28,7 @@ class Job:
     channel: Channel
     console: Console
     folder: RunFolder
+    boards: Boards
     checkpoints: Checkpoints
     rank_logs: LogFiles | None
     work: Workload

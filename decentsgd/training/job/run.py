@@ -14,6 +14,7 @@ from decentsgd.comm.channel import Channel
 from decentsgd.comm.group import Group
 from decentsgd.commands import BAD_INPUT, DONE, FAILED, STOPPED, print_error
 from decentsgd.engine import averaging
+from decentsgd.engine.events import WAITING
 from decentsgd.engine.sketch import sketched
 from decentsgd.errors import Failure, InputError, NonFinite, PeerTimeout
 from decentsgd.training import signals
@@ -87,7 +88,7 @@ class Run:
         if reason is not None:
             job.console.say(summaries.stop_line(job, reason, in_sweep))
             return STOPPED
-        job.console.say(summaries.summary(job))
+        job.console.say("\n".join([summaries.summary(job), *self._steps.watch.verdict()]))
         return DONE
 
     def _train(self) -> str | None:
@@ -104,14 +105,19 @@ class Run:
                 evaluates, saves = ends or due(options.eval_every), ends or due(options.checkpoint_every)
                 if not (stop_asked or evaluates or saves or due(options.log_every) or steps.disconnected):
                     continue
-                vote.finish(f"after step {progress.step}")
-                reason, overdue = self._review()
-                if due(options.log_every):
-                    self._log_step()
+                with job.method.phase(WAITING):
+                    vote.finish(f"after step {progress.step}")
+                    reason, overdue = self._review()
+                with job.method.phase("logging"):
+                    steps.watch.look(evaluates or bool(reason), due(options.log_every))
+                    if due(options.log_every):
+                        self._log_step()
                 if evaluates:
-                    self._evaluate()
+                    with job.method.phase("evaluation"):
+                        self._evaluate()
                 if saves or overdue or reason or progress.step == job.last_step:
-                    self._save()
+                    with job.method.phase("saving"):
+                        self._save()
                 if evaluates:
                     self._write_logs()
                     job.console.say(summaries.evaluation_line(progress.history[-1], options, job.metrics[0]))
@@ -154,6 +160,11 @@ class Run:
         line = self._reports({}, self._estimated_disagreement(), self.progress.step_line)
         self.progress.unlogged = (0, 0.0)
         self.channel.from_first(lambda: self._job.folder.log_step(line), "while writing the logs")
+        self._to_boards(line)
+
+    def _to_boards(self, line: dict[str, Any]) -> None:
+        if self.channel.is_first:
+            self._job.boards.log_line(line)
 
     def _estimated_disagreement(self) -> float:
         """It takes a few kilobytes, which count as sent. The exact figure would take a step of DDP."""
@@ -184,6 +195,7 @@ class Run:
         )
         if gossip := job.method.asynchronous:
             line |= {"fewest_steps": min(gossip.steps_by_rank), "most_steps": max(gossip.steps_by_rank)}
+        self._to_boards(line)
         self.progress.add_line(line, by_replica[learner.replica])
 
     def _deal_to_the_living(self) -> None:

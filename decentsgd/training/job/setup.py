@@ -17,6 +17,7 @@ from decentsgd.comm.group import Group
 from decentsgd.data.across_ranks import alone
 from decentsgd.training.job import snapshots, summaries
 from decentsgd.training.job.batches import dealer_for, seed_generators
+from decentsgd.training.job.boards import Boards
 from decentsgd.training.job.clock import ModelledClock, modelled_links
 from decentsgd.training.job.console import Console
 from decentsgd.training.job.health import Health
@@ -104,6 +105,7 @@ def set_up(
         channel=channel,
         console=console,
         folder=folder,
+        boards=Boards(options, folder.path),
         checkpoints=Checkpoints(folder.checkpoints, channel, folder.disks, found.folder if found else None),
         rank_logs=request.rank_logs,
         work=work,
@@ -122,6 +124,9 @@ def set_up(
         notes += snapshots.restore(job, found)
         if not found.is_exact and job.progress.step == job.last_step:
             job.keeps_model = once(folder.has_final_model)
+    local.callback(job.boards.close)
+    if options.wandb:
+        once(job.boards.open)
     _announce(job, parameters, [*request.notes, *notes])
     return job
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 
 from decentsgd.comm import devices
+from decentsgd.engine.events import WAITING
 from decentsgd.errors import Disconnected, NonFinite
 from decentsgd.training import signals
 from decentsgd.training.job.batches import Deal, seed_generators
@@ -17,6 +18,7 @@ from decentsgd.training.job.optimizing import learning_rate
 from decentsgd.training.job.pace import Pace
 from decentsgd.training.job.parts import Job
 from decentsgd.training.job.stopping import StopVote
+from decentsgd.training.job.watch import Watch
 
 MOST_UNSAVED_S = 15 * 60
 
@@ -29,6 +31,7 @@ class Steps:
         self.ledger = Ledger(job.progress, job.health, job.learner.device)
         #: Why the survivors can no longer gossip, once that is so.
         self.disconnected: str | None = None
+        self.watch = Watch(job)
         self.saved_at = time.monotonic()
         self._sees_trouble = False
         gossip = job.method.asynchronous
@@ -46,7 +49,7 @@ class Steps:
             sent = job.method.combiner.bytes_sent
             with self._timed("compute_s"):
                 self._step(deal, list(batches))
-            with self._timed("comm_s"):
+            with self._timed("comm_s"), job.method.phase(WAITING):
                 stop_asked = vote.after_step(progress.step, self._wants_review())
                 if job.options.models_time:  # on the clock, since the other ranks take their turns in it
                     job.clock.count_step(progress.step - 1, sent, progress.tally)
@@ -96,7 +99,8 @@ class Steps:
         tally.elapsed_s += seconds
 
     def _wants_review(self) -> bool:
-        return bool(self._sees_trouble or self._health.trouble or signals.received() or self.must_save())
+        is_due = self.must_save() or self.watch.wants_a_look
+        return bool(self._sees_trouble or self._health.trouble or signals.received() or is_due)
 
     def must_save(self) -> bool:
         """Whether a kill would now lose too much, in a run that has not been told how often to save."""

@@ -1,15 +1,10 @@
-"""The texts of a run: its header, an evaluation's line, and the closing summary with its advice."""
+"""The texts of a run: its header, an evaluation's line, and the closing summary."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Mapping
-from statistics import fmean
+from collections.abc import Mapping
 from typing import Any
 
-from decentsgd.comm.agreement import Agreement
-from decentsgd.comm.environment import host_identity
-from decentsgd.cores import usable_cores
 from decentsgd.formatting import counted, size_text
 from decentsgd.graph_manager import connected_after
 from decentsgd.graph_manager.schedules.link_aware import LinkAware
@@ -19,9 +14,6 @@ from decentsgd.training.options.command_line import show
 from decentsgd.training.options.goals import is_tested
 from decentsgd.training.options.resolved import Options
 from decentsgd.training.tasks.workload import BuiltIn
-
-# The share of the steps' time above which the summary says how to wait less.
-MUCH_WAITING = 0.25
 
 
 def header(job: Job, name: str, parameters: int) -> str:
@@ -109,8 +101,7 @@ def stop_line(job: Job, reason: str, in_sweep: bool) -> str:
 
 
 def summary(job: Job) -> str:
-    """Collective."""
-    line, gossip = job.progress.history[-1], job.method.gossip
+    line = job.progress.history[-1]
     results = (f"{'accuracy' if n == 'acc' else n} {_figure(line, 'test', n)}" for n in _test_metrics(line))
     text = (
         f"done: test {', '.join(results)} after {counted(line['step'], 'step')} in "
@@ -120,16 +111,6 @@ def summary(job: Job) -> str:
         text += f"\n{goal} was {'' if goal.met_by(line) else 'not '}reached"
     if "most_steps" in line:
         text += f"\nthe ranks took {line['fewest_steps']:,} to {line['most_steps']:,} steps each"
-    if job.channel.group.in_one_process:  # ranks that take turns wait for each other's compute
-        return text
-    share, crowding = line["comm_s"] / ((line["comm_s"] + line["compute_s"]) or 1), _crowding(job.channel)
-    shares = _waiting_shares(job)
-    alone = gossip is not None and gossip.node_count == 1  # no option of gossip acts inside one site
-    if share > MUCH_WAITING and job.learner.replicas > 1 and not alone:
-        text += f"\n{share:.0%} of the steps' time went to waiting for other ranks. {crowding}"
-        text += straggler(shares, job.options) or advice(
-            job.options, gossip.algorithm.supports if gossip else ()
-        )
     return text
 
 
@@ -145,58 +126,3 @@ def _seconds(line: Mapping[str, Any]) -> str:
 def _figure(line: Mapping[str, Any], prefix: str, name: str) -> str:
     value = line[key_of(prefix, name)]
     return f"{value:.2f}%" if name == "acc" else f"{value:.5g}"
-
-
-def _waiting_shares(job: Job) -> dict[int, float]:
-    """For each rank that trains, the share of its steps' time in which it waited. Collective."""
-    lines = [line for line in job.progress.own_history if not math.isnan(line["comm_s"])]
-    waited, computed = (sum(line[name] for line in lines) for name in ("comm_s", "compute_s"))
-    trains = job.learner.replica in job.dealer.trainers and waited + computed > 0
-    heard = job.channel.gather(waited / (waited + computed) if trains else None, "at the end")
-    return {job.channel.job_ranks[rank]: share for rank, share in heard.items() if share is not None}
-
-
-def straggler(shares: Mapping[int, float], options: Options) -> str:
-    """A slow link makes all ranks wait. If one hardly does, the others are waiting for its compute."""
-    if options.asynchronous or len(shares) < 2:
-        return ""
-    slowest = min(shares, key=lambda rank: shares[rank])
-    if shares[slowest] > fmean(share for rank, share in shares.items() if rank != slowest) / 2:
-        return ""
-    return (
-        f"Rank {slowest} computes the slowest and waited only {shares[slowest]:.0%} of its time, so sending "
-        "less would help little. Speed up or replace its machine, or try --async, where no rank waits for it."
-    )
-
-
-def advice(options: Options, supported: Collection[str]) -> str:
-    """The options that would cut this run's waiting, among those that its rule supports."""
-    if not (options.gossips or options.traffic):
-        return "To wait less, try --traffic 0.01 --overlap, without --algorithm."
-    if options.asynchronous:
-        return "Under --async the ranks wait only to log, evaluate and save; try doing those less often."
-    if options.traffic:
-        return f"To wait less, try {'' if options.overlap else '--overlap or '}a smaller --traffic."
-    can_overlap = "overlap" in supported and options.schedule not in ("fixed", "matcha")  # they may diverge
-    ways = {
-        "--overlap (exchange during compute)": can_overlap and not options.overlap,
-        "--wire bf16 (half the bytes)": "wire" in supported and options.wire == "fp32",
-        "a larger --average-every": options.average_every is not None,
-        f"--budget {options.budget / 2:g} (talk half as often)": options.budget > 0
-        and options.algorithm != "exact-diffusion",
-    }
-    helpful = [way for way, helps in ways.items() if helps] or ["a sparser --graph"]
-    return f"To wait less, try {' or '.join(helpful)}."
-
-
-def _crowding(channel: Agreement) -> str:
-    """A sentence for when ranks wait for cores, which no option of the exchange can mend."""
-    cores = usable_cores()
-    host = host_identity()
-    mates = [
-        theirs for where, theirs in channel.gather((host, cores), "at the end").values() if where == host
-    ]
-    shared = len(set().union(*mates))
-    if len(mates) <= shared:
-        return ""
-    return f"{len(mates)} ranks share {counted(shared, 'core')} here, so much of it is waiting for a core.\n"

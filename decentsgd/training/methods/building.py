@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -60,6 +60,10 @@ class Method:
     @property
     def asynchronous(self) -> CountedGossip | None:
         return self.combiner if isinstance(self.combiner, CountedGossip) else None
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Gives the block this name in the trace, where it would otherwise pass for compute."""
+        return self.gossip.events.phase(name) if self.gossip else nullcontext()
 
     def take_notes(self) -> tuple[str, ...]:
         if (gossip := self.gossip) is None:
@@ -159,6 +163,7 @@ def build_method(
         piece_bytes=piece_bytes,
         seed=options.seed,
         timeout=options.timeout,
+        trace=Path(options.out or "", "trace.json") if options.trace is True else options.trace or None,
         survive=options.survive,
         group=learner.group,
     )

@@ -28,7 +28,8 @@ class QuietGossip(Gossip):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._started: list[Started] = []
-        self._engine.events.listeners.append(self._note)
+        self.events, self.counters = self._engine.events, self._engine.counters
+        self.events.listeners.append(self._note)
 
     @property
     def node_count(self) -> int:

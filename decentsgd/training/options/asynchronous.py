@@ -15,7 +15,8 @@ def unused(options: Flags, of_gossip: Iterable[str]) -> dict[str, str]:
     names = [name for name in of_gossip if name not in ("asynchronous", "graph", "wire")]
     reason = "with --async, where a rank averages with whichever neighbour is free"
     return dict.fromkeys([*names, "traffic", "algorithm_option", "plan"], reason) | {
-        "deterministic": "with --async, whose results depend on timing"
+        "deterministic": "with --async, whose results depend on timing",
+        "trace": "with --async, whose exchanges are not timed",
     }
 
 

@@ -45,6 +45,7 @@ def without_effect(options: Flags, of_gossip: list[str]) -> dict[str, str]:
             "traffic algorithm_option",
             f"{algorithm}, which has no settings",
         ),
+        (baseline, "trace", f"{algorithm}, whose messages decentsgd does not time"),
         (options.steps, "epochs", "with --steps"),
         (options.steps and not options.eval_every, "until", "with --steps and no --eval-every"),
         (not options.virtual, _MODELLING, "without --virtual, since real ranks measure their time"),

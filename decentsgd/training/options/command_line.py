@@ -170,8 +170,11 @@ def read_flags(argv: Sequence[str]) -> dict[str, Any]:
 
 
 def _request(options: Options, translation: original.Translation, name: str | None = None) -> Request:
-    if options.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise InputError("--tensorboard needs the tensorboard package: pip install tensorboard")
+    for board in ("tensorboard", "wandb"):
+        if getattr(options, board) and importlib.util.find_spec(board) is None:
+            raise InputError(f"--{board} needs the {board} package: pip install {board}")
+    if name is not None and isinstance(options.trace, str):
+        raise InputError("the runs of a sweep would replace each other's trace; give --trace without a file")
     notes = list(translation.notes)
     if "data_root" in options.given and options.dataset == "fashion-sample" and not is_factory(options.task):
         notes.append("fashion-sample ships in the package, so --data-root is not read; see --dataset")

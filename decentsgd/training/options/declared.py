@@ -316,7 +316,19 @@ class Flags:
     virtual: int | None = _flag(
         None, "N", values.count, "run N ranks in this one process, with no launcher", INCIDENTAL
     )
-    tensorboard: bool = _switch("also write TensorBoard logs", INCIDENTAL)
+    tensorboard: bool = _switch("also write TensorBoard logs, with each rank's figures", INCIDENTAL)
+    wandb: str | None = _flag(
+        None, "PROJECT", values.text, "also send the logs and the flags to Weights & Biases", INCIDENTAL
+    )
+    trace: str | bool | None = _flag(
+        None,
+        "FILE",
+        values.text,
+        "write a timeline of all ranks for Perfetto, to trace.json in the run folder or to FILE",
+        INCIDENTAL | LOCAL,
+        nargs="?",
+        const=True,
+    )
     plan: str | None = _flag(None, "FILE", values.text, "a plan written by python -m decentsgd.profile", FREE)
     device: str | None = _flag(
         None,

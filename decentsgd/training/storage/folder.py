@@ -13,7 +13,7 @@ import os
 import platform
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,6 +60,7 @@ class RunFolder:
         self.path = path = Path(out or channel.from_first(_new_folder, what))
         self.config, self.model = path / "config.json", path / "model.pt"
         self.metrics, self.steps = path / "metrics.jsonl", path / "steps.jsonl"
+        self._times = path / "ranks.jsonl"
         self.checkpoints, self._board_folder = path / "checkpoints", path / "tensorboard"
         try:
             self.disks = Disks(path, channel, self._touch)
@@ -93,7 +94,7 @@ class RunFolder:
 
     def _own_holdings(self) -> Holdings:
         paths = self.config, self.model, self.metrics, self.steps, self.checkpoints, self._board_folder
-        names = [path.name for path in paths if _has_content(path)]
+        names = [path.name for path in (*paths, self._times) if _has_content(path)]
         config, is_foreign = self.own_config(), False
         with contextlib.suppress(OSError, ValueError):
             is_foreign = config is None and json.loads(self.config.read_bytes()) is not None
@@ -182,6 +183,9 @@ class RunFolder:
         own = {key: value.cpu() if isinstance(value, torch.Tensor) else value for key, value in state.items()}
         torch.save(own, content := io.BytesIO())
         write_bytes(self.model, content.getvalue())
+
+    def write_times(self, lines: Iterable[Mapping[str, float]]) -> None:
+        write_text(self._times, _as_text(list(lines)))
 
     def log_step(self, line: Mapping[str, Any]) -> None:
         _append(self.steps, [line])
