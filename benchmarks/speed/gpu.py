@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ MODES = {
     "--stages 2 --overlap": 4,
     "--virtual 4 --traffic 0.01 --overlap": 1,
     "--task quadratic": 2,
+    "--task language --optimizer muon --traffic 0.01": 2,
     **{f"--algorithm {name}{' --algorithm-option period=4' * (name in _RARE)}": 2 for name in _METHODS},
 }
 #: NCCL takes ranks on one GPU only if each seems to be a host, and then sends through loopback sockets.
@@ -57,7 +59,7 @@ class Part:
     name: str
     arguments: str  # of python
     ranks: int = 1
-    seconds: float = 60
+    seconds: float = 80
     #: The lines of its output to show. It fails without one.
     shows: str = "^done: (?!.*; 0 B sent)"
     on_nccl: bool = False
@@ -73,24 +75,25 @@ def training_parts(device: str) -> Iterator[Part]:
     for flags in ON_NCCL if device == "cuda" else ON_NCCL[:1]:
         yield Part(f"nccl {flags}", train(flags + short), 2, on_nccl=True)
     for flags, ranks in MODES.items():
-        yield Part(f"train {flags}", train(flags + short), ranks, 100 if "--compile" in flags else 60)
+        yield Part(f"train {flags}", train(flags + short), ranks, 120 if "--compile" in flags else 80)
     yield Part("train under torchrun", f"-m torch.distributed.run --nproc-per-node 2 {train(short)}")
 
 
-def test_parts() -> Iterator[Part]:
+def test_parts(device: str) -> Iterator[Part]:
     """A launch for each test function, because a failure on one rank ends its whole launch."""
     files = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.cuda" in path.read_text()]
     command = [sys.executable, *PYTEST.split(), "--collect-only", *files]
     collected = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     if collected.returncode:
         yield Part("tests: collecting them", shlex.join(command[1:]))
-    needs: dict[str, int] = {}
+    cases = defaultdict[str, str](str)
     for test, case in re.findall(r"^(tests/\S+?::\w+)(.*)", collected.stdout, re.MULTILINE):
-        needs[test] = max([needs.get(test, 0), *map(int, re.findall(r"(\d+)ranks", case))])
-    for test, ranks in needs.items():
-        name = test.partition("::test_")[2]
+        cases[test] += case
+    shows = r"\d+ passed" if device == "cuda" else r"\d+ (passed|skipped)"
+    for test, ids in cases.items():
+        name, ranks = test.partition("::test_")[2], max(map(int, re.findall(r"(\d+)ranks", ids)), default=0)
         arguments = f"{PYTEST} {test}" + " --with-mpi" * (ranks > 0)
-        yield Part(f"tests: {name}", arguments, ranks or 1, 100, r"\d+ (passed|skipped)", "nccl" in name)
+        yield Part(f"tests: {name}", arguments, ranks or 1, 120, shows, on_nccl="nccl" in name + ids)
 
 
 class Runner:
@@ -172,10 +175,10 @@ def main() -> None:
 
     runner, small = Runner(options), " --steps 2 --texts 1" * (options.device == "cpu")
     timing = f"-m benchmarks.speed.gpu_step --device {options.device}{small}"
-    runner.start([Part("timings", timing, seconds=90, shows=r"^ *- ")], alone=True)
+    runner.start([Part("timings", timing, seconds=120, shows=r"^ *- ")], alone=True)
     if options.device == "cuda" and torch.cuda.device_count() > 1:
         runner.start([Part("timings of two GPUs", "-m benchmarks.speed.gpu_pair", 1, 180, "^[|-] ")], True)
-    tests = ThreadPoolExecutor(1).submit(list, test_parts())
+    tests = ThreadPoolExecutor(1).submit(list, test_parts(options.device))
     jobs = list(training_parts(options.device))
     runner.start(part for part in jobs if not part.name.startswith("train"))
     runner.start(tests.result())

@@ -25,6 +25,7 @@ from benchmarks.speed.lone_rank import GPTS, lone_gossip, tied_gpt
 
 PACKAGE = f"{Path(decentsgd.__file__).parent}/"
 WARM_UP = 7  # one period
+_TRIALS = 5000
 
 
 def caller() -> str:
@@ -42,6 +43,16 @@ class Stopwatch(TorchFunctionMode):
         super().__init__()
         self.seconds: dict[str, float] = Counter()
         self._since: float | None = time.thread_time()
+        self._own_cost = 0.0
+
+    def calibrate(self) -> None:
+        """Find what it costs to stop the watch, which even reading a tensor's attribute does."""
+        tensor = torch.empty(0)
+        self.seconds.clear()
+        for _ in range(_TRIALS):
+            tensor.data_ptr()
+        self._own_cost = sum(self.seconds.values()) / _TRIALS
+        self.seconds.clear()
 
     def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.excluding(function, *args, **(kwargs or {}))
@@ -50,7 +61,7 @@ class Stopwatch(TorchFunctionMode):
         if self._since is None:
             return function(*args, **kwargs)
         passed, self._since = time.thread_time() - self._since, None
-        self.seconds[caller()] += passed
+        self.seconds[caller()] += passed - self._own_cost
         result = function(*args, **kwargs)
         self._since = time.thread_time()
         return result
@@ -72,6 +83,7 @@ def counted(gpu: Any, launches: Counter[str]) -> Iterator[Stopwatch]:
         gpu.never_waiting(),
         watch,
     ):
+        watch.calibrate()
         yield watch
 
 

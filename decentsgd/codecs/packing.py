@@ -52,6 +52,9 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
     if bits > 8:
         return torch.cat([codes.byte(), pack_bits((codes >> 8).byte(), bits - 8)])
     # Eight rows of codes become `bits` rows of bytes: down each column runs one little-endian number.
+    if 8 % bits == 0 and not codes.is_cpu:  # three launches in place of nine
+        shifted = codes.view(bits, 8 // bits, len(codes) // 8) << _shifts(bits, codes.device)
+        return shifted.sum(1, dtype=torch.uint8).view(-1)
     packed = codes.new_zeros(bits, len(codes) // 8)
     rows = packed.unbind()
     for index, row in enumerate(codes.view(8, len(codes) // 8).unbind()):
@@ -70,8 +73,8 @@ def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
     if bits > 8:
         return unpack_bits(packed[8 * columns :], bits - 8, count).int().mul_(256).add_(packed[:count])
     if 8 % bits == 0:  # no code straddles two bytes, so one shift serves all rows
-        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)[:, None]
-        return (packed.view(bits, 1, columns) >> shifts).view(-1)[:count].bitwise_and_((1 << bits) - 1)
+        shifted = packed.view(bits, 1, columns) >> _shifts(bits, packed.device)
+        return shifted.view(-1)[:count].bitwise_and_((1 << bits) - 1)
     rows = packed.view(bits, columns).unbind()
     codes = packed.new_empty(8, columns)
     for index, row in enumerate(codes.unbind()):
@@ -80,3 +83,7 @@ def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
         if shift + bits > 8:
             row.add_(rows[byte + 1], alpha=1 << (8 - shift))
     return codes.view(-1)[:count].bitwise_and_((1 << bits) - 1)
+
+
+def _shifts(bits: int, device: torch.device) -> Tensor:
+    return torch.arange(0, 8, bits, dtype=torch.uint8, device=device)[:, None]

@@ -141,4 +141,4 @@ class Nccl(Carrier):
 
 def _bytes(tensor: Tensor) -> Tensor:
     """NCCL lacks some of torch's types."""
-    return tensor.view(-1).view(torch.uint8)
+    return tensor if tensor.dtype == torch.uint8 else tensor.view(-1).view(torch.uint8)

@@ -11,6 +11,7 @@ import pretend_gpu
 from decentsgd import Gossip, init, world
 from decentsgd.algorithms import Choco
 from decentsgd.codecs import build
+from decentsgd.codecs.packing import pack_bits
 from decentsgd.comm import carriers, devices
 from decentsgd.comm.mpi import library
 from decentsgd.comm.stream_worker import StreamWorker
@@ -120,6 +121,15 @@ def test_a_cpu_reads_what_a_gpu_packs_at_random(comm, text, miss):
     compressor.add_(on_cpu := torch.zeros(203), message)
     torch.testing.assert_close(on_gpu, on_cpu)
     assert (on_cpu - v).square().sum() < miss * v.square().sum()
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("bits", [1, 2, 4])
+def test_a_gpu_packs_bits_as_a_cpu_does(comm, bits):
+    codes = torch.randint(2**bits, [37], dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    with pretending():
+        packed = pack_bits(codes.cuda(), bits).cpu()
+    assert torch.equal(packed, pack_bits(codes, bits))
 
 
 def counts_of_a_step(comm, route, length, **options):
@@ -309,7 +319,7 @@ def test_crays_variable_means_nothing_to_another_mpi(comm, monkeypatch):
 
 @pytest.mark.cuda
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("nccl", ["0", "1"])
+@pytest.mark.parametrize("nccl", ["0", "1"], ids=["staged", "nccl"])
 @pytest.mark.parametrize("wire", ["fp32", "fp16", "diff4"])
 def test_large_pieces_on_a_real_gpu(comm, monkeypatch, wire, nccl):
     monkeypatch.setenv("DECENTSGD_NCCL", nccl)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import types
 from importlib.util import find_spec
 
 import numpy as np
@@ -165,16 +164,16 @@ def learner(model, inputs, forward):
         (forward(inputs) - 1).square().mean().backward()
         optimizer.step()
 
-    return types.SimpleNamespace(model=model, learn=learn)
+    return learn
 
 
-def trained(comm, learner, steps=8, **options):
-    with Gossip(learner.model, comm=comm, overlap=True, timeout=90, **options) as gossip:
-        for _ in range(steps):
-            learner.learn()
+def trained(comm, model, learn, **options):
+    with Gossip(model, comm=comm, overlap=True, timeout=90, **options) as gossip:
+        for _ in range(8):
+            learn()
             gossip.step()
-    learner.learn()
-    return dense.values(learner.model)
+    learn()
+    return dense.values(model)
 
 
 @pytest.mark.cuda
@@ -185,8 +184,9 @@ def test_a_loop_under_reduce_overhead_learns_what_an_eager_one_does(comm):
 
     model, inputs = small_problem(comm)
     start, other, options = dense.values(model), copy.deepcopy(model), {"algorithm": Mean(2), "wire": "diff8"}
-    expected = trained(comm, learner(other, inputs, other), **options)
-    result = trained(comm, learner(model, inputs, torch.compile(model, mode="reduce-overhead")), **options)
+    expected = trained(comm, other, learner(other, inputs, other), **options)
+    compiled = torch.compile(model, mode="reduce-overhead")
+    result = trained(comm, model, learner(model, inputs, compiled), **options)
     dense.assert_near(result - start, expected - start, share=0.05)
     assert (
         any(get_manager(inputs.device.index).roots.values()) and not counters["inductor"]["cudagraph_skips"]
@@ -199,13 +199,12 @@ def test_a_graph_that_was_captured_before_goes_on_training_the_model(comm):
     model, inputs = small_problem(comm)
     other = copy.deepcopy(model)
     eager, captured = learner(other, inputs, other), learner(model, inputs, model)
-    eager.learn()
+    eager()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):  # capturing needs a warm-up on a side stream
-        captured.learn()
+        captured()
     torch.cuda.synchronize()
-    expected = trained(comm, eager, broadcast=False)
+    expected = trained(comm, other, eager, broadcast=False)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured.learn()
-    captured.learn = graph.replay
-    dense.assert_near(trained(comm, captured, broadcast=False), expected)
+        captured()
+    dense.assert_near(trained(comm, model, graph.replay, broadcast=False), expected)

@@ -1,3 +1,4 @@
+import os
 from collections import namedtuple
 
 import pytest
@@ -129,7 +130,7 @@ def test_misuse_is_explained(comm):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("backend", ["mpi", "gloo", "nccl"])
 def test_tensors_on_gpus(comm, backend):
-    if backend == "nccl" and torch.cuda.device_count() < 2:
+    if backend == "nccl" and torch.cuda.device_count() < 2 and "NCCL_HOSTID" not in os.environ:
         pytest.skip("NCCL needs a GPU for each rank")
     with Link(comm, backend=backend, timeout=120, device="cuda") as link:
         exchange = p2p.send_forward_recv_backward if link.is_first else p2p.send_backward_recv_forward
