@@ -50,6 +50,11 @@ class PowerSGD(OuterStep):
     def trips(self, ranks: int) -> int:
         return 4
 
+    def cut(self, tensors: Sequence[Part], count: int) -> list[int]:
+        """Only between tensors: each piece of a divided matrix would send a whole Q of its own."""
+        edges = [part.offset for part in tensors] or [0]
+        return [min(edges, key=lambda edge: abs(edge - start)) for start in super().cut(tensors, count)]
+
     def initial_state(self, x: Tensor, constant: bool) -> dict[str, Any]:
         return super().initial_state(x, constant) | {"error": torch.zeros_like(x), "q": {}}
 

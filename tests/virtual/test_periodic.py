@@ -126,6 +126,17 @@ def test_each_sends_the_traffic_that_it_is_given(comm, kind, traffic, options):
     assert 0.93 * traffic < sent / (60 * 2 * (RANKS - 1) * 4 * np.prod(SHAPE)) < 1.01 * traffic
 
 
+@on_ranks
+def test_streamed_powersgd_keeps_to_its_traffic(comm):
+    model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128))
+    gossip = Gossip(model, algorithm=PowerSGD(), traffic=0.004, overlap=True)
+    for _ in range(60):
+        gossip.step()
+    gossip.finish()
+    sent, values = sum(comm.allgather(gossip.bytes_sent)), sum(p.numel() for p in model.parameters())
+    assert sent / (60 * 2 * (RANKS - 1) * 4 * values) == pytest.approx(0.004, rel=0.1)
+
+
 RULES = [
     LocalSGD(3),
     DiLoCo(3),
