@@ -16,7 +16,7 @@ SMOKE_FLAGS = {
     "speed.mixing": "--samples 3",
     "speed.training_step": "--steps 1 --rounds 1 --rate 10gbit",
     "races.time_to_accuracy": "--ranks 2 --rate 10gbit --goal 60 --cap 1 --ddp-cap 1",
-    "races.equal_time": "--ranks 2 --rate 1gbit --steps 50 --goal 60",
+    "races.slow_links": "--ranks 2 --steps 50",
     "resources.site_traffic": "--site-ranks 2 --rounds 2",
     "planning.measured_links": "",
     "speed.latency": "--width 100 --steps 2 --sleep-ms 1 --delays 1",
