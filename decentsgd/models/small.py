@@ -2,9 +2,23 @@
 
 import math
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 _LENET_SIDE = 32
+
+
+class MaxPool2d(nn.MaxPool2d):
+    """Over 2x2 values. With torch's own, an evaluation on a CPU spends half its time on unused indices."""
+
+    def __init__(self) -> None:
+        super().__init__(2)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.requires_grad or not input.is_cpu:
+            return super().forward(input)
+        rows = torch.maximum(input[..., :-1:2, :], input[..., 1::2, :])
+        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
 
 
 def lenet(shape: tuple[int, int, int], classes: int) -> nn.Sequential:
@@ -15,10 +29,10 @@ def lenet(shape: tuple[int, int, int], classes: int) -> nn.Sequential:
     # Pooling commutes with ReLU, and going first leaves it a quarter of the values.
     model = nn.Sequential(
         nn.Conv2d(channels, 6, 5, padding=(pad_y, pad_x)),
-        nn.MaxPool2d(2),
+        MaxPool2d(),
         nn.ReLU(),
         nn.Conv2d(6, 16, 5),
-        nn.MaxPool2d(2),
+        MaxPool2d(),
         nn.ReLU(),
         *_perceptron(16 * rows * columns, 120, 84, classes),
     )

@@ -41,6 +41,15 @@ def test_parameter_counts(name, shape, classes, parameters):
     assert count(skeleton(name, shape, classes)) == parameters
 
 
+@pytest.mark.parametrize("shape", [GREY, (3, 35, 37)])
+def test_lenet_evaluates_to_the_bits_of_its_training_pass(shape):
+    model, x = models.build("lenet", shape, 10), torch.randn(4, *shape)
+    x[0, 0, 9, 9] = torch.nan
+    expected = model(x).detach()
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_res_is_resnet18_on_imagenet_only():
     assert count(skeleton("res", IMAGENET, 1000, "imagenet")) == 11_689_512
     assert count(skeleton("res", IMAGENET, 10, "folder")) == 545_930
