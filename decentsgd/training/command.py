@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import gc
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -88,8 +89,11 @@ def _train(request: Request, group: Group | None, prints: bool, started: Callabl
             print_error(str(error))
         return BAD_INPUT
 
+    loads_torch = "torch" not in sys.modules
     from decentsgd.training.job.run import run_job
 
+    if loads_torch:  # its objects are never freed, and the first steps would walk through them all, twice
+        gc.freeze()
     if group is not None:
         return run_job(request, group, graph, started)
     return world.simulate(lambda w: run_job(request, w.group, graph, started), ranks)[0]
