@@ -10,6 +10,8 @@ from typing import Any
 
 from decentsgd.errors import InputError
 
+_on_this_host: dict[tuple[int, ...], list[int]] = {}
+
 
 @cache
 def load_mpi() -> Any:
@@ -81,8 +83,13 @@ def ranks_in(target: Any, group: Any) -> list[int]:
 
 
 def host_ranks(comm: Any) -> list[int]:
-    """The ranks of `comm` on this rank's host. Collective."""
-    host = comm.Split_type(load_mpi().COMM_TYPE_SHARED, key=comm.rank)
-    ranks = ranks_in(comm, host.Get_group())
-    host.Free()
-    return ranks
+    """The ranks of `comm` on this rank's host. Collective.
+
+    MPI is asked once for each set of ranks, because it spins meanwhile, on cores that they may share.
+    """
+    members = tuple(ranks_in(load_mpi().COMM_WORLD, comm.Get_group()))
+    if members not in _on_this_host:
+        host = comm.Split_type(load_mpi().COMM_TYPE_SHARED, key=comm.rank)
+        _on_this_host[members] = ranks_in(comm, host.Get_group())
+        host.Free()
+    return list(_on_this_host[members])
