@@ -4,6 +4,7 @@ A test marked `ranks` runs on a sub-communicator of one MPI launch, and one mark
 `simulate`. Its argument `comm` is the communicator or the group.
 """
 
+import gc
 import os
 import shutil
 import sys
@@ -34,6 +35,7 @@ def sleeping_barrier():
 
 
 def pytest_sessionstart(session):
+    gc.disable()  # until all is imported
     if session.config.getoption("--with-mpi"):
         import decentsgd
 
@@ -41,6 +43,13 @@ def pytest_sessionstart(session):
         if world().rank > 0:  # one report is enough; failures go to stderr
             reporter = session.config.pluginmanager.get_plugin("terminalreporter")
             reporter._tw._file = open(os.devnull, "w")  # noqa: SIM115
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop():
+    """Each collection of garbage, and the exit, would otherwise walk through all of torch's objects."""
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_generate_tests(metafunc):

@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import signal
+import time
 
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from decentsgd import algorithms, graph_manager, training
+from decentsgd.training import signals
 
 FEATURES, CLASSES, TRAIN, TEST = 6, 3, 120, 31
 FLAGS = ["--dataset", "toys:blobs", "--model", "toys:noisy", "--batch-size", "4", "--epochs", "2"]
@@ -71,6 +73,8 @@ def signalling(batch, enabled=True, number=signal.SIGUSR1):
     def watcher(count, x):
         if enabled and count == batch:
             signal.raise_signal(number)
+            while not signals.received():  # by the main thread, which a virtual rank is not
+                time.sleep(0.001)
         return x
 
     return watching(watcher)
@@ -93,6 +97,17 @@ def noisy():
     return nn.Sequential(
         Probe(), nn.Linear(FEATURES, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.ReLU(), nn.Linear(8, CLASSES)
     )
+
+
+def for_images():
+    return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 16), nn.ReLU(), nn.Linear(16, 10))
+
+
+def dawdling():
+    """Until Slurm restarts the job, it crawls after 20 batches, and so is still there to be interrupted."""
+    if "SLURM_RESTART_COUNT" not in os.environ:
+        _watchers.append(lambda batch, x: time.sleep(0.5 * (batch > 20)) or x)
+    return noisy()
 
 
 def tied():

@@ -10,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from launching import ROOT
+
 PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
 PROGRAMS = ["slurmctld", "slurmd", "sbatch", "srun", "munged", "mungekey", "ip", "unshare", "nsenter"]
 UNSHARE = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
@@ -132,6 +134,7 @@ def running():
             "PATH": PATH,
             "SLURM_CONF": f"{folder}/slurm.conf",
             "PYTHON": sys.executable,
+            "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
         }
         pipe = subprocess.PIPE
         with subprocess.Popen(

@@ -33,7 +33,7 @@ def test_the_loop_from_ddp_learns_and_resumes_from_the_last_epoch_that_all_saved
     torch.testing.assert_close(torch.load(tmp_path / "model.pt"), straight, rtol=0, atol=0)
 
 
-def test_a_language_model_is_tuned_and_saved(tmp_path):
+def test_a_language_model_is_tuned_and_saved(tmp_path, monkeypatch):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
 
@@ -48,7 +48,9 @@ def test_a_language_model_is_tuned_and_saved(tmp_path):
     text.write_text(" ".join(words * 100))
 
     flags = ["--model", tiny, "--text", text, "--out", out, "--lr", 0.01, "--steps", 30, "--autocast"]
-    example(2, "language_model.py", *flags)
+    monkeypatch.setattr("sys.argv", ["", *map(str, flags)])
+    script = compile((ROOT / "examples/language_model.py").read_text(), "language_model.py", "exec")
+    decentsgd.simulate(lambda world: exec(script, {"__name__": "__main__"}), 2)
     model = AutoModelForCausalLM.from_pretrained(out)
     assert model(torch.arange(6)[None]).logits.argmax(dim=-1).tolist() == [[1, 2, 3, 4, 5, 0]]
     assert model.lm_head.weight is model.transformer.wte.weight

@@ -29,6 +29,7 @@ def test_two_ranks_write_a_plan_and_a_picture(tmp_path):
     assert link["bandwidth_mbit"] > 0 and link["latency_ms"] > 0
 
 
+@pytest.mark.any_mpi
 def test_one_rank_profiles_the_layers_of_a_users_model(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from torch import nn\ndef build(classes):\n"
@@ -51,6 +52,7 @@ def test_bad_input_gets_one_message_and_keeps_the_old_plan(tmp_path):
     assert (tmp_path / "profile.json").read_text() == earlier
 
 
+@pytest.mark.any_mpi
 def test_a_plan_replaces_only_a_plan(tmp_path):
     (tmp_path / "config.json").write_text('{"format_version": 1}')
     with pytest.raises(InputError, match="is not a plan"):

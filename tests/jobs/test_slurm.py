@@ -9,6 +9,8 @@ import stand_in
 from slurm_cluster import output
 from stand_in import LAUNCH, starts
 
+import toys
+
 
 @pytest.fixture(scope="module")
 def slurm():
@@ -32,7 +34,7 @@ def kill_and_requeue(slurm, job, folder):
 
 @pytest.mark.parametrize("interrupt", [warn, kill_and_requeue])
 def test_an_interrupted_job_starts_again_and_finishes(slurm, tmp_path, interrupt):
-    flags = ["--epochs", "8", "--batch-size", "32"]
+    flags = [*toys.FLAGS, "--model", "toys:dawdling", "--epochs", "8"]
     job = slurm.submit("-n", "2", LAUNCH / "train.sbatch", *flags, cwd=tmp_path)
     run = tmp_path / "runs" / f"slurm-{job}"
     metrics = run / "metrics.jsonl"
@@ -52,6 +54,7 @@ def test_an_interrupted_job_starts_again_and_finishes(slurm, tmp_path, interrupt
     assert (run / "model.pt").exists()
 
 
+@pytest.mark.any_mpi
 def test_a_sweep_runs_each_budget_and_requeues_only_the_task_that_stopped(slurm, tmp_path):
     # The last task, which shares its id with the whole array, is the one that stops.
     stop_once = "sys.exit(75 if '1.00' in flags and 'SLURM_RESTART_COUNT' not in os.environ else 0)"
@@ -67,6 +70,7 @@ def test_a_sweep_runs_each_budget_and_requeues_only_the_task_that_stopped(slurm,
     }
 
 
+@pytest.mark.any_mpi
 def test_a_sweep_refuses_one_folder_for_all_budgets(slurm, tmp_path):
     job = slurm.submit("--array=50", LAUNCH / "sweep.sbatch", "--out=run", cwd=tmp_path)
     assert slurm.ended(f"{job}_50", tmp_path)["ExitCode"] == "2:0"
@@ -91,6 +95,7 @@ def test_the_ranks_get_all_that_the_job_has(slurm, tmp_path, script, options, cp
         assert ranks[0]["flags"][-2:] == ["--device", "cuda"]
 
 
+@pytest.mark.any_mpi
 def test_an_array_of_gpu_jobs_loses_no_task(slurm, tmp_path):
     stand_in.install(tmp_path)
     job = slurm.submit("-n", "1", "--array=1-2", LAUNCH / "train-gpu.sbatch", cwd=tmp_path)

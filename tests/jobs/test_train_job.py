@@ -46,7 +46,7 @@ def test_a_bad_flag_is_reported_once_and_before_torch_loads(tmp_path, flags, mes
 
 def test_signals_and_kills_lose_nothing(tmp_path):
     flags, out = ["--epochs", "4", "--overlap", "--checkpoint-every", "4", "--resume"], tmp_path / "run"
-    assert train(2, tmp_path / "straight", *flags).returncode == 0
+    straight = toys.train(None, tmp_path / "straight", *flags, "--virtual", "2")
 
     early = with_torch_import(tmp_path, "signal.raise_signal(signal.SIGTERM)")
     job = mpirun(2, *TRAIN, "--out", out, *flags, env=early)
@@ -56,7 +56,7 @@ def test_signals_and_kills_lose_nothing(tmp_path):
     assert len(toys.metrics(out)) == 1
     job = train(2, out, *flags)
     assert job.returncode == 0 and "resuming after step 24" in job.stdout
-    toys.assert_same_run(out, tmp_path / "straight")
+    toys.assert_same_run(out, straight)
 
 
 def test_a_person_sees_a_bar_and_can_stop_the_job_through_the_launcher(tmp_path):
@@ -123,7 +123,7 @@ def test_a_graph_that_falls_apart_saves_and_stops(tmp_path):
 
 
 def test_ctrl_c_ends_the_job_in_a_few_lines(tmp_path):
-    with start(3, *TRAIN, "--epochs", "10000", "--out", tmp_path, env={"PYTHONPATH": TESTS}) as job:
+    with start(2, *TRAIN, "--epochs", "10000", "--out", tmp_path, env={"PYTHONPATH": TESTS}) as job:
         assert any(line.startswith("epoch") for line in job.stdout)
         job.send_signal(signal.SIGINT)
         output = "".join(job.communicate(timeout=60))

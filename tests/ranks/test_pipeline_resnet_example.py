@@ -6,6 +6,8 @@ import pytest
 from decentsgd.pipeline import Pipeline
 from launching import ROOT
 
+pytestmark = pytest.mark.any_mpi
+
 SMALL = ["--steps", "2", "--batch-size", "4", "--microbatches", "2", "--image-size", "32"]
 
 

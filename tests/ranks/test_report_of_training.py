@@ -6,6 +6,8 @@ import datafiles
 from decentsgd import training
 from decentsgd.reporting.command import main as report
 
+pytestmark = pytest.mark.any_mpi
+
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(

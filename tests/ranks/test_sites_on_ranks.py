@@ -14,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from decentsgd import AsyncGossip, Gossip, InputError
 from decentsgd.comm.channel import Channel
 
+pytestmark = pytest.mark.any_mpi
+
 STEPS = 5
 
 

@@ -9,6 +9,8 @@ from torch.nn.functional import cross_entropy
 
 import toys
 
+pytestmark = pytest.mark.any_mpi
+
 
 def recorded_run(comm, out, *flags):
     """Each rank's training batches, without the rehearsals of DDP."""

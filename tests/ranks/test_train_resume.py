@@ -14,16 +14,9 @@ import toys
 from datafiles import write_cifar10
 from launching import ROOT
 
+# Those that have messages in flight or a transport of their own. The others resume on virtual ranks.
 METHODS = [
-    "",
     "--graph ring --schedule matcha --budget 0.5 --overlap --wire bf16",
-    "--graph ring --budget 0.3 --optimizer qgm --average-every 7 --lr-schedule cosine --warmup-epochs 1",
-    "--graph star --schedule fixed --rotate 3 --algorithm leader --leader-every 3 --optimizer adam",
-    "--graph ring --schedule matcha --budget 0.5 --algorithm choco --algorithm-option compressor=randk:0.3",
-    "--schedule toys:Ring --algorithm toys:timid_leader --algorithm-option pull=0.2 --amp fp16",
-    "--algorithm allreduce --accumulate 2 --batch-size 2",
-    "--algorithm ring-allreduce",
-    "--algorithm ps",
     "--algorithm ddp",
     "--stages 2 --microbatches 2 --overlap --batch-size 8",
 ]

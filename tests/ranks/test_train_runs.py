@@ -52,7 +52,7 @@ def test_every_algorithm_learns_real_images(comm, shared_path, flags, method):
     toys.train(
         comm,
         shared_path,
-        *["--dataset", "fashion-sample", "--model", "lenet", "--batch-size", "25", "--epochs", "1"],
+        *["--dataset", "fashion-sample", "--model", "toys:for_images", "--batch-size", "50", "--epochs", "1"],
         *flags.split(),
     )
     assert toys.metrics(shared_path)[-1]["test_acc"] > 55
@@ -61,6 +61,7 @@ def test_every_algorithm_learns_real_images(comm, shared_path, flags, method):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("model", ["res", "VGG", "resnet18"])
+@pytest.mark.any_mpi
 def test_stages_train_a_built_in_model_and_export_it_whole(comm, shared_path, model):
     toys.on_first(comm, lambda: write_cifar10(shared_path / "data", train=10, test=2))
     flags = ["--dataset", "cifar10", "--data-root", shared_path / "data", "--model", model, "--epochs", "1"]
@@ -89,6 +90,7 @@ def test_no_flags_reach_80_per_cent(comm, shared_path, monkeypatch, capsys):
 
 @pytest.mark.ranks(8)
 @pytest.mark.parametrize("stem", PUBLISHED)
+@pytest.mark.any_mpi
 def test_the_published_command_lines_write_the_original_logs(comm, shared_path, monkeypatch, stem):
     monkeypatch.chdir(shared_path)
     toys.on_first(comm, lambda: write_cifar10("data", train=40, test=5))
@@ -228,20 +230,23 @@ def test_ddp_takes_a_model_with_an_unused_parameter(comm, shared_path):
     ("flags", "setting"),
     [("", "piece_bytes"), ("--algorithm ddp", "ddp"), ("--algorithm allreduce --stages 2", "balance")],
 )
+@pytest.mark.any_mpi
 def test_a_plan_is_applied_and_not_needed_again(comm, shared_path, capsys, flags, setting):
     plan, out = shared_path / "plan.json", shared_path / "run"
     toys.on_first(comm, lambda: shutil.copy(ROOT / "tests/fixtures/profile-v1.json", plan))
     flags = ["--dataset", "fashion-sample", "--batch-size", "500", "--plan", plan, *flags.split()]
-    toys.train(comm, out, *flags, "--model", "mlp", expect=2)
-    toys.train(comm, out, *flags, "--model", "lenet", "--epochs", "1")
+    flags += ["--device", "cpu", "--out", out]
+    assert training.run([*flags, "--model", "mlp"], comm) == 2
+    assert training.run([*flags, "--steps", "1"], comm) == 0
     assert "plan.json sets " in toys.printed(comm, capsys)[0]
     toys.on_first(comm, plan.unlink)
-    toys.train(comm, out, *flags, "--model", "lenet", "--resume")
+    assert training.run([*flags, "--steps", "2", "--resume"], comm) == 0
     first, second = (toys.manifest(folder)["tuning"][setting] for folder in toys.checkpoints(out))
     assert first and first == second
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.any_mpi
 def test_tensorboard_has_every_epoch_once_after_a_resume(comm, shared_path):
     pytest.importorskip("tensorboard")
     toys.train(comm, shared_path, "--tensorboard")

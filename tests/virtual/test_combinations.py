@@ -119,7 +119,7 @@ def reference(case, schedule):
     return W + pending
 
 
-@pytest.mark.ranks(1, 2, 3, 4, 6, 8)
+@pytest.mark.virtual(1, 2, 3, 4, 6, 8)
 def test_pairwise_sweep(comm):
     cases = [case for case in pairwise() if case["replicas"] * case["stages"] == comm.size]
     assert cases
