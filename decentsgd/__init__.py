@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from decentsgd.errors import Disconnected, InputError, NonFinite, PeerTimeout
+from decentsgd.errors import Disconnected, InputError, Left, NonFinite, PeerTimeout
 from decentsgd.world import World, init, simulate
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ __all__ = [
     "Disconnected",
     "Gossip",
     "InputError",
+    "Left",
     "NonFinite",
     "PeerTimeout",
     "World",

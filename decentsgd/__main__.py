@@ -7,6 +7,7 @@ decentsgd has these commands; each explains itself with --help:
 
   mpirun -np 8 python -m decentsgd.train     train a model (or torchrun, or --virtual 8 in one process)
   mpirun -np 2 python -m decentsgd.profile   measure the network and a model
+  python -m decentsgd.meet HOST:PORT         be the meeting point of machines that come and go
   python -m decentsgd.plan                   inspect a graph and its schedules
   python -m decentsgd.evaluate FOLDER        test a saved model
   python -m decentsgd.export FOLDER OUT      write a language model for transformers

@@ -17,6 +17,10 @@ class Disconnected(RuntimeError):
     """The ranks that are left after a death no longer form a connected graph."""
 
 
+class Left(SystemExit):
+    """This rank is out of a job at a meeting point: after SIGTERM, or with code 0 since the job finished."""
+
+
 class NonFinite(FloatingPointError):
     """A rank's model holds a NaN or an infinity. No other rank has taken those values in."""
 

@@ -6,9 +6,9 @@ import inspect
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 import networkx as nx
 from torch import Tensor, nn
@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 from decentsgd.algorithms import Algorithm, Outer
 from decentsgd.comm.attaching import attach
 from decentsgd.comm.channel import Channel
-from decentsgd.engine import averaging, ddp, planner, saving, sharding, sites, tracing
+from decentsgd.comm.elastic.group import Alone, Lane
+from decentsgd.engine import averaging, ddp, membership, planner, saving, sharding, sites, tracing
 from decentsgd.engine.engine import Engine
 from decentsgd.engine.joining import Join
 from decentsgd.engine.layout import lay_out
@@ -29,10 +30,12 @@ from decentsgd.errors import InputError
 from decentsgd.exchange.arithmetic import is_finite
 from decentsgd.graph_manager import Schedule
 
+T = TypeVar("T")
 GraphSource: TypeAlias = str | os.PathLike[str] | nx.Graph
 
 _LOSS_PATIENCE_STEPS = 200
 _START = "at start-up"
+_GIVE_SAVED = "give the state as Gossip(..., saved=state)"
 
 _log = logging.getLogger("decentsgd")
 
@@ -69,9 +72,14 @@ class Gossip:
         timeout: seconds after which a silent peer raises PeerTimeout.
         trace: a file for a timeline of all ranks, which Perfetto opens.
         survive: go on without ranks that die. It needs `mpirun --with-ft ulfm`.
+        carry: at a meeting point, objects with `state_dict` that a newcomer receives too, by name.
+        saved: at a meeting point, a `state_dict()` that any rank has saved. The job goes on from the newest.
         group: the ranks, as `world.group`, a torch.distributed group or an mpi4py communicator; by default
             the whole job. `comm` is another name for it.
     """
+
+    #: What a subclass needs to be equal too, among the ranks at a meeting point.
+    _facts: Mapping[str, str] = {}
 
     def __init__(
         self,
@@ -97,14 +105,18 @@ class Gossip:
         timeout: float = 600.0,
         trace: str | os.PathLike[str] | None = None,
         survive: bool = False,
+        carry: Mapping[str, Any] | None = None,
+        saved: dict[str, Any] | None = None,
         group: Any = None,
         comm: Any = None,
     ) -> None:
         if group is not None and comm is not None:
             raise InputError("group and comm both name the ranks; give only one")
         self._model = model
+        ranks = attach(comm if group is None else group)
+        survive = survive or ranks.elastic
         self._channel = channel = Channel(
-            attach(comm if group is None else group), timeout=timeout, survive=survive
+            Lane([]) if ranks.elastic else ranks, timeout=timeout, survive=survive
         )
 
         def check() -> tuple[Plan, list[Optimizer], dict[str, list[str]]]:
@@ -112,6 +124,7 @@ class Gossip:
                 raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
             if overlap:
                 channel.group.worker().close()
+            membership.check_options(ranks, carry, saved, site, broadcast)
             sharding.check(model, site is not None, channel.job_ranks)
             optimizers = checked_optimizers(optimizer, model)
             given = make_plan(
@@ -142,6 +155,8 @@ class Gossip:
         given, optimizers, facts = channel.together(check, _START)
         channel.require_same(facts, _START)
         self._nodes = nodes = sites.find_nodes(site, model, channel)
+        if isinstance(ranks, Alone):  # the method is fitted once, and alike on every machine
+            nodes.count = max(2, ranks.settings.min_ranks)
         nodes.require_same_model(model, _START)
         plan, exchange, cautions = planner.complete(given, nodes, graph, schedule, model, optimizers)
         under_ddp = nodes.caution_of_ddp(ddp.kept_equal_with(model))
@@ -149,13 +164,18 @@ class Gossip:
         cautions = cautions + nodes.cautions + under_ddp + (self._broadcast(optimizers) if broadcast else [])
         self._engine = Engine(model, optimizers, nodes, plan, exchange, equal=bool(broadcast))
         self._announce(self.choice if plan.traffic else None, cautions)
-        self._survival = Survival(self._engine) if survive else None
+        self._survival = Survival(self._engine) if survive and not ranks.elastic else None
         self._trace = (
             None if trace is None else tracing.Trace(trace, channel, self._engine.events, not self.steps)
         )
         self._join: Join | None = None
         self._awaits_loss = self.algorithm.uses_loss
         self._averaged = self._closed = self._warned_of_floor = False
+        self._membership: membership.Membership | None = None
+        if isinstance(ranks, Alone):
+            self._membership = membership.Membership(self._engine, ranks, optimizers, carry or {})
+            del facts["trace"]
+            self._membership.enter(saved, facts | {name: [str(value)] for name, value in self._facts.items()})
 
     @property
     def schedule(self) -> Schedule | None:
@@ -185,7 +205,12 @@ class Gossip:
     @property
     def alive(self) -> list[int]:
         """The ranks that are left. It changes on all of them in the same call."""
-        return list(self._channel.members)
+        return list((self._membership or self._channel).members)
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        """This rank's place among `alive`, and their number. Train on that share of the data."""
+        return self.alive.index((self._membership or self._channel).rank), len(self.alive)
 
     @property
     def bytes_sent(self) -> int:
@@ -221,6 +246,7 @@ class Gossip:
         such as `average`, must wait until after the block. An exception leaves the ranks out of step, except
         for StopIteration, which is raised once all have finished.
         """
+        self._refuse_at_meeting_point("join", "a rank that has run out of data can leave()")
         self._open_for_all("join")
         self._join = join = Join(self._channel, self.algorithm.uses_loss)
         try:
@@ -282,18 +308,27 @@ class Gossip:
         """
         return self._open_for_all("disagreement", reading=True).disagreement(exact, counts=not self._averaged)
 
+    def gather(self, value: T) -> list[T]:
+        """Every live rank's value, which may hold plain data and tensors. All ranks call it."""
+        self._open_for_all("gather", reading=True)
+        return list(self._channel.gather(value, "in gather").values())
+
     def state_dict(self) -> dict[str, Any]:
-        """A copy of this rank's parameters and communication state. Local; it does not alter the run."""
+        """A copy of this rank's parameters and communication state. Local; it does not alter the run.
+
+        At a meeting point it also holds the buffers, the optimizers and `carry`, as a whole checkpoint.
+        """
         channel, engine = self._channel, self._open()
         with engine.model.current():
             if not all(map(is_finite, engine.model.buffers)):  # it would replace a good checkpoint
                 raise averaging.not_finite(
                     (channel.job_ranks[channel.rank],), "parameters", "when it was to be saved"
                 )
-            return saving.save(engine)
+            return self._membership.state_dict() if self._membership else saving.save(engine)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from this rank's own saved state. All ranks call it, with states of the same step."""
+        self._refuse_at_meeting_point("load_state_dict", _GIVE_SAVED)
         engine, state = self._open(), saving.readable(state)
         if state.get("replaced") and engine.plan.traffic:
             self.resume(state)
@@ -310,10 +345,18 @@ class Gossip:
         Those of the newest step are used, and one is enough.
         Returns and logs a sentence on what was kept and what was reset.
         """
+        self._refuse_at_meeting_point("resume", _GIVE_SAVED)
         said = Resumption(self._open_for_all("resume")).take_up(states)
         self._awaits_loss = False
         self._announce(said, [])
         return said
+
+    def leave(self) -> None:
+        """Leave a job at a meeting point, which goes on without this rank, and close."""
+        if self._membership is None:
+            raise InputError("only a job at a meeting point can be left; see decentsgd.init(meet=...)")
+        self._membership.leave(finished=False)
+        self.close()
 
     def close(self) -> None:
         """Finish, and give the model ordinary memory back. All ranks call it, or none: that is harmless."""
@@ -322,8 +365,11 @@ class Gossip:
             self._nodes.reshard()
             self._engine.close()
             self._closed = True
-            if self._trace is not None:
+            if self._membership is not None:
+                self._membership.leave(finished=True)
+            elif self._trace is not None:
                 self._trace.collect()
+            if self._trace is not None:
                 self._trace.close()
             self._nodes.close()
             self._channel.close()
@@ -336,6 +382,8 @@ class Gossip:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:  # a failing rank must not wait for the others
             self.close()
+        elif self._membership is not None:
+            self._membership.leave(finished=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if type(self) is Gossip and name in _OPTIONS:  # a subclass may have its own use for the name
@@ -360,6 +408,10 @@ class Gossip:
                 f"{call}() needs all ranks, and some may have left join(); call it after the block"
             )
 
+    def _refuse_at_meeting_point(self, call: str, advice: str) -> None:
+        if self._membership is not None:
+            raise InputError(f"{call}() needs all ranks, but at a meeting point they come and go; {advice}")
+
     def _keep_company(self, join: Join) -> None:
         engine = self._open()
 
@@ -370,13 +422,15 @@ class Gossip:
         join.keep_company(step)
 
     def _step(self, loss: float | Tensor | None) -> None:
-        if self._survival is not None:
-            self._survival.before_step()
+        if (members := self._membership or self._survival) is not None:
+            members.before_step()
         if self._seeks_ddp:  # a framework may have wrapped the model since
             self._seeks_ddp = False
             self._announce(None, self._nodes.caution_of_ddp(ddp.wrapped_among(self._model)))
         self._expect_loss(loss)
         self._engine.step(loss)
+        if self._membership is not None:
+            self._membership.after_step()
         self._report_checks()
 
     def _broadcast(self, optimizers: list[Optimizer]) -> list[str]:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from decentsgd import cores
 from decentsgd.comm.attaching import attach, current_launch
+from decentsgd.comm.elastic.group import Alone
+from decentsgd.comm.elastic.launch import MeetLaunch
 from decentsgd.comm.group import Group
 from decentsgd.comm.launch import launched_count, launcher_local_rank
 from decentsgd.comm.local.launch import run_virtual
@@ -38,14 +40,48 @@ class World:
     group: Group = field(default=None, compare=False)  # type: ignore[assignment]
 
 
-def init(comm: Any = None, device: str | torch.device | None = None) -> World:
+class _ElasticWorld(World):
+    """`rank` and `size` follow the job's members. `group` is this process alone."""
+
+    def __init__(self, local_rank: int, device: torch.device, group: Alone) -> None:
+        vars(self).update(local_rank=local_rank, device=device, comm=None, group=group)
+
+    rank = property(lambda self: self.group.shard()[0])  # type: ignore[assignment]
+    size = property(lambda self: self.group.shard()[1])  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return f"World({self.group.description}, device={self.device})"
+
+
+def init(
+    comm: Any = None,
+    device: str | torch.device | None = None,
+    *,
+    meet: str | None = None,
+    min_ranks: int | None = None,
+    timeout: float | None = None,
+) -> World:
     """Find the other ranks, choose this rank's device and share the host's cores out. All ranks call it.
 
     `comm` names some of the ranks: an mpi4py communicator, a `world.group` or a torch.distributed group.
     `device` defaults to that of this rank's first call, and there to a GPU chosen by local rank, or the CPU
     where there is none. From here on, an uncaught exception or a non-zero exit on one rank ends the job.
+
+    With `meet`, the "HOST:PORT" of a meeting point, there is no launcher, and ranks come and go. `Gossip`
+    then joins the job there, whose first start waits for `min_ranks`, by default 2. A rank that is silent for
+    `timeout` seconds, by default 30, is dropped.
     """
+    if meet is not None:
+        if comm is not None:
+            raise InputError("comm and meet both name the ranks; give only one")
+        MeetLaunch.begin(meet, 2 if min_ranks is None else min_ranks, 30 if timeout is None else timeout)
+    elif min_ranks is not None or timeout is not None:
+        raise InputError("min_ranks and timeout have no effect without meet; leave them out")
     ranks, launch = attach(comm), current_launch()
+    if isinstance(ranks, Alone):
+        chosen = _choose_device(device, launch.device, place := launcher_local_rank(0))
+        launch.device = launch.device or chosen
+        return _ElasticWorld(place, chosen, ranks)
     group = ranks.duplicate()
     neighbours = group.host_ranks()
     local_rank = neighbours.index(group.rank)

@@ -71,6 +71,8 @@ class AsyncGossip:
         self._channel = channel = Channel(attach(group), timeout=timeout)
 
         def check() -> tuple[nx.Graph, dict[str, list[str]]]:
+            if channel.group.elastic:
+                raise InputError("AsyncGossip cannot run at a meeting point; use Gossip with overlap=True")
             _require_threads(channel)
             _require_own_model(model)
             check_wire(wire)

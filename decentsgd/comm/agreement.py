@@ -38,8 +38,20 @@ class Agreement:
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}")
         self.group = group.duplicate(timeout, survive)
-        self.rank, self.size, self.job_ranks = group.rank, group.size, group.job_ranks
         self.survive = survive
+
+    @property
+    def job_ranks(self) -> Sequence[int]:
+        return self.group.job_ranks
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank
+
+    @property
+    def size(self) -> int:
+        """Every rank's number is below this."""
+        return self.group.size
 
     @property
     def timeout(self) -> float:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from decentsgd.comm.elastic.launch import MeetLaunch
 from decentsgd.comm.group import Group
 from decentsgd.comm.launch import Launch
 from decentsgd.comm.local.launch import VirtualLaunch
@@ -10,7 +11,7 @@ from decentsgd.comm.torch_dist.launch import TorchLaunch
 from decentsgd.errors import InputError
 
 #: In the order in which they are tried. MPI is last, because it also serves a process that runs alone.
-LAUNCHES: tuple[type[Launch], ...] = (VirtualLaunch, TorchLaunch, MpiLaunch)
+LAUNCHES: tuple[type[Launch], ...] = (VirtualLaunch, MeetLaunch, TorchLaunch, MpiLaunch)
 
 
 def current_launch() -> Launch:

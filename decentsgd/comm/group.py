@@ -75,6 +75,8 @@ class Group(ABC):
     in_one_process = False
     #: Whether the group goes on without ranks that die.
     survive = False
+    #: Whether the job's ranks find each other at a meeting point, and may come and go.
+    elastic = False
 
     def __init__(self, rank: int, job_ranks: Sequence[int], timeout: float = TIMEOUT_S) -> None:
         self.rank = rank

@@ -1,10 +1,11 @@
 """Methods without a graph: once in a period, all ranks meet over each slice."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
-from decentsgd.algorithms import Step
+from decentsgd.algorithms import Mean, Step
 from decentsgd.algorithms.meeting import MEETING_TAG, Meeting, Part
 from decentsgd.algorithms.periodic import Periodic
 from decentsgd.comm import devices
@@ -15,6 +16,7 @@ from decentsgd.engine.exchange import Exchange, Rounds
 from decentsgd.engine.layout import Slot
 from decentsgd.engine.nodes import Nodes
 from decentsgd.engine.plan import MOST_TURNS, Plan
+from decentsgd.engine.replay import Record, Recording, Replay
 from decentsgd.engine.slices import Slice, cut, parts_in
 from decentsgd.errors import InputError
 from decentsgd.exchange.checks import Checks
@@ -24,6 +26,8 @@ class AllRanks(Exchange):
     """It has a channel of its own, so that a meeting in the background never crosses another collective."""
 
     rule: Periodic
+    #: While a newcomer is being brought up to date: what is told of each meeting. None is one left out.
+    follower: Callable[[Record | None], None] | None = None
 
     def __init__(self, plan: Plan, nodes: Nodes) -> None:
         assert isinstance(plan.rule, Periodic)
@@ -86,6 +90,11 @@ class AllRanks(Exchange):
     def run_to_change(self, x: Tensor, part: Slice, rounds: Rounds, step: Step) -> int:
         return self._meet(x, part, step, as_change=True)
 
+    def replay(self, x: Tensor, part: Slice, record: Record) -> None:
+        """Go through a meeting that another rank has recorded. It sends nothing."""
+        kind = partial(Replay, record=record)
+        self.rule.update(x, self._meeting(part, record.step, self._parts[part.index], kind))
+
     def average_gradients(self, gradient: Tensor, part: Slice, t: int, names: set[str]) -> int:
         """Let the rule combine the gradients of the named parameters. Returns the bytes that were sent."""
         before, tensors = self._channel.bytes_sent, [p for p in self._parts[part.index] if p.name in names]
@@ -99,12 +108,21 @@ class AllRanks(Exchange):
         self._channel.close()
 
     def _meet(self, x: Tensor, part: Slice, step: Step, as_change: bool) -> int:
-        before = self._channel.bytes_sent
+        before, follower = self._channel.bytes_sent, self.follower
+        kind = partial(Recording, sparing=self.rule.stays_on_device) if follower else Meeting
         while True:  # a death makes the survivors meet again
-            meeting = self._meeting(part, step.number, self._parts[part.index])
+            if follower and len(self._ranks(part)) == 1 and isinstance(self.rule, Mean):
+                # Alone, the mean would set θ to x, which no newcomer could replay. So θ waits for company.
+                follower(None)
+                if as_change:
+                    x.zero_()
+                return 0
+            meeting = self._meeting(part, step.number, self._parts[part.index], kind)
             meeting.as_change = as_change
             self.rule.update(x, meeting)
             if not meeting.cut_short:
+                if follower and isinstance(meeting, Recording):
+                    follower(meeting.record(part.index))
                 self.checks.start_reading(step.number)
                 return self._channel.bytes_sent - before
 
@@ -114,8 +132,10 @@ class AllRanks(Exchange):
     def _ranks(self, part: Slice) -> Sequence[int]:
         return self._nodes.carriers(part.stripe) or self._channel.members
 
-    def _meeting(self, part: Slice, t: int, tensors: list[Part]) -> Meeting:
+    def _meeting(
+        self, part: Slice, t: int, tensors: list[Part], kind: Callable[..., Meeting] = Meeting
+    ) -> Meeting:
         assert self._transport is not None
         devices.used_here(part.state)
         among, key = self._nodes.carriers(part.stripe), (self._plan.seed, t, part.index)
-        return Meeting(self._channel, self._transport, self.checks, among, part.state, t, tensors, key)
+        return kind(self._channel, self._transport, self.checks, among, part.state, t, tensors, key)

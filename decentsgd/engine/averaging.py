@@ -54,7 +54,7 @@ def preserved(model: nn.Module, also: Iterable[str] = ()) -> Iterator[dict[str, 
     finally:
         for name, tensor in _dense(model).items():
             if name in saved and saved[name].shape == tensor.shape:
-                _assign(tensor, saved[name])
+                assign(tensor, saved[name])
 
 
 def _dense(model: nn.Module) -> dict[str, Tensor]:
@@ -230,7 +230,7 @@ def _in_bundles(tensors: Iterable[Tensor], collective: Callable[[Tensor], None])
         flat = torch.cat([tensor.reshape(-1).to(bundle[0].device) for tensor in bundle])
         collective(flat)
         for tensor, values in zip(bundle, flat.split([tensor.numel() for tensor in bundle]), strict=True):
-            _assign(tensor, values.view(tensor.shape))
+            assign(tensor, values.view(tensor.shape))
 
     for part in (part for tensor in tensors for part in _small_parts(tensor.detach())):
         bundles.setdefault(part.dtype, []).append(part)
@@ -253,7 +253,7 @@ def _small_parts(tensor: Tensor) -> Iterator[Tensor]:
             yield from _small_parts(rows)
 
 
-def _assign(tensor: Tensor, values: Tensor) -> None:
+def assign(tensor: Tensor, values: Tensor) -> None:
     # An expanded tensor holds each value once, and torch refuses to write it several times.
     once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
     with torch.inference_mode(tensor.is_inference()):  # a buffer that an evaluation made

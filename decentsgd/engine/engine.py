@@ -133,7 +133,7 @@ class Engine:
         self.exchange.set_members(members)
         before, self.members = self.members, tuple(members)
         self.events.emit(MembersChanged(self.steps, before, self.members))
-        if self.rule._has_own("after_deaths"):
+        if self.rule._has_own("after_deaths") and not set(before) <= set(members):
             with self._changing(what, in_step=True), model.counting():
                 model.loop.finish()
                 for part in model.slices:

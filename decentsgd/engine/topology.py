@@ -24,6 +24,7 @@ from decentsgd.graph_manager import (
     load_graphs,
     restore_schedule,
 )
+from decentsgd.graph_manager.graphs import families
 from decentsgd.graph_manager.graphs.links import FIGURES, describe_links, links_of
 from decentsgd.graph_manager.graphs.loading import pack_graph
 from decentsgd.graph_manager.schedules.catalog import (
@@ -41,6 +42,8 @@ from decentsgd.graph_manager.schedules.matrices import Matrices
 T = TypeVar("T")
 
 _CHECKED_STEPS = 32  # of a user's own schedule
+_OF_ANY_SIZE = (*families.PLAIN, *families.RANDOM)
+_ODD_SIZE = 7  # on which no graph but the complete one is complete
 _WHAT = "to agree on the schedule"
 
 
@@ -63,6 +66,7 @@ class Topology:
         #: Whether the schedule is built here, and so at any budget.
         self.is_named = schedule is None or isinstance(schedule, str) or is_matrix(schedule)
         self.is_link_aware = is_link_aware(schedule)
+        self._by_names = _for_any_size(graph, schedule, seed) if group.elastic else None
 
         def load() -> dict[str, list[str]]:
             sources = graph if isinstance(graph, list | tuple) else [graph]
@@ -153,27 +157,37 @@ class Topology:
         return Links(ranks, weights, paired, t, key)
 
     def replan(self) -> None:
-        """Build the same kind of schedule on the ranks that are left."""
+        """Build the same kind of schedule on the ranks that there are now."""
         while (alive := self._channel.members) != self.members:  # one more may die meanwhile
-            nodes = {self.members.index(rank): node for node, rank in enumerate(alive)}
-            graphs = []
-            for whole in self.schedule.graphs:
-                graph = nx.empty_graph(len(alive))
-                graph.add_edges_from(
-                    (nodes[u], nodes[v], {name: data[name] for name in FIGURES if name in data})
-                    for u, v, data in whole.edges(data=True)
-                    if u in nodes and v in nodes
-                )
-                graphs.append(graph)
-            if (parts := nx.number_connected_components(nx.compose_all(graphs))) > 1:
-                dead = set(range(self._channel.size)) - set(alive)
-                raise Disconnected(
-                    f"without {name_ranks(dead)} the graph has fallen into {parts} parts, which cannot reach "
-                    "each other"
-                )
-            solve = partial(_like, self.schedule, graphs)
-            self.schedule = restore_schedule(self._channel.from_first(solve, _WHAT, self._channel.patience))
+            solve = self._solver_for(alive)
+            state = self._channel.from_first(lambda: solve().state_dict(), _WHAT, self._channel.patience)  # noqa: B023
+            self.schedule = restore_schedule(state)
             self.members, self._node = alive, alive.index(self._channel.rank)
+
+    def forget_members(self) -> None:
+        """A newcomer's schedule is not the others', so all must take part in the next `replan`."""
+        self.members = []
+
+    def _solver_for(self, alive: list[int]) -> Callable[[], Schedule]:
+        if self._by_names is not None:
+            return partial(self._by_names, len(alive), self.schedule.budget)
+        nodes = {self.members.index(rank): node for node, rank in enumerate(alive)}
+        graphs = []
+        for whole in self.schedule.graphs:
+            graph = nx.empty_graph(len(alive))
+            graph.add_edges_from(
+                (nodes[u], nodes[v], {name: data[name] for name in FIGURES if name in data})
+                for u, v, data in whole.edges(data=True)
+                if u in nodes and v in nodes
+            )
+            graphs.append(graph)
+        if (parts := nx.number_connected_components(nx.compose_all(graphs))) > 1:
+            dead = set(range(self._channel.size)) - set(alive)
+            raise Disconnected(
+                f"without {name_ranks(dead)} the graph has fallen into {parts} parts, which cannot reach "
+                "each other"
+            )
+        return partial(rebuilt, self.schedule, graphs)
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._shared:
@@ -228,8 +242,26 @@ class Topology:
                     )
 
 
-def _like(old: Schedule, graphs: list[nx.Graph]) -> Any:
-    return rebuilt(old, graphs).state_dict()
+def _for_any_size(graph: Any, schedule: Any, seed: int) -> Callable[[int, float], Schedule]:
+    """Where ranks come and go, the schedule is solved anew for each number of them, at a given budget."""
+    names = graph if isinstance(graph, list | tuple) else [graph]
+    if not all(isinstance(name, str) and name in _OF_ANY_SIZE for name in names):
+        raise InputError(
+            f"at a meeting point the graph must exist for any number of ranks; use {', '.join(_OF_ANY_SIZE)}"
+        )
+    if not is_name(schedule) or is_link_aware(schedule):
+        raise InputError("at a meeting point the schedule must be a built-in name, and not link-aware")
+
+    def solved(size: int, budget: float) -> Schedule:
+        return solve(load_graphs(graph, size, seed=seed), schedule, budget, seed)
+
+    try:
+        solved(_ODD_SIZE, 1.0)
+    except InputError as error:
+        raise InputError(
+            f"at a meeting point the schedule must suit any number of ranks, but {error}"
+        ) from None
+    return solved
 
 
 def _key(source: Any) -> Hashable:

@@ -40,12 +40,14 @@ class Host:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._ranks = [channel.rank] if channel.survive else channel.group.host_ranks()
+        self._ranks = [] if channel.survive else channel.group.host_ranks()
         self._allowed = switch("DECENTSGD_SHARED_MEMORY") is not False and len(self._ranks) > 1
 
     def share(self, nbytes: int, wanted: bool, for_model: bool = False) -> Shared:
         """A block for each rank of the host, or none at all if any cannot have one. Collective."""
         what, blocks, group = "to set up shared memory", Shared(), self._channel.group
+        if self._channel.survive:
+            return blocks
         if group.in_one_process:  # a model needs no file there, and an outbox would gain nothing
             own = torch.empty(nbytes, dtype=torch.uint8) if wanted and self._allowed and for_model else None
             return group.combine(own, _all_or_none, what)

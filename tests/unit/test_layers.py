@@ -11,7 +11,7 @@ from launching import ROOT
 
 # A module may import from its own package and from lower rows.
 LAYERS = [
-    {"train", "evaluate", "export", "plan", "profile", "report", "__main__"},
+    {"train", "evaluate", "meet", "export", "plan", "profile", "report", "__main__"},
     {"reporting", "planning"},
     {"training", "integrations"},
     {"gossip", "asynchronous", "muon", "pipeline", "profiling"},
