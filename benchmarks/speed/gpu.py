@@ -126,7 +126,8 @@ class Runner:
             verdict, shown = "ok", shown if part.name.startswith("timings") else shown[-1:]
         else:
             verdict = "TIMED OUT" if took >= seconds else "FAILED"
-            shown += list(dict.fromkeys(filter(_SIGNS_OF_TROUBLE.search, lines)))[-10:] or lines[-10:]
+            signs = list(dict.fromkeys(filter(_SIGNS_OF_TROUBLE.search, lines))) or lines[-10:]
+            shown += signs[:10] if took >= seconds else signs[-10:]  # a hang's stack has its last call first
         details = "".join(f"\n    {line.strip()[:200]}" for line in shown)
         heading = f"{verdict} in {took:.0f} s: {part.name}"
         with (self._options.logs / ("passed.log" if verdict == "ok" else "failed.log")).open("a") as log:
