@@ -5,7 +5,6 @@ Compute is a sleep beside a small real model, as if each rank had an accelerator
 
 import argparse
 import os
-import re
 import socket
 import sys
 import tempfile
@@ -83,7 +82,7 @@ def main() -> None:
                 )
     table = reporting.table(["method", "the bound", "train's last words"], (row.values() for row in rows))
     reporting.publish("bounds", f"What bounds a run, on {HOSTS} hosts", [table], rows)
-    if wrong := [row for row in rows if not re.match(f"bound by {row['case']}\\b", row["said"])]:
+    if wrong := [row for row in rows if not row["said"].startswith(f"bound by {row['case']}:")]:
         sys.exit(f"error: {len(wrong)} of {len(rows)} verdicts are wrong")
 
 

@@ -30,7 +30,8 @@ from decentsgd.errors import Failure, InputError
 MOST_BYTES = 2**25
 _MOST_EVENTS, _MOST_EVENTS_A_RANK = 150_000, 20_000  # these leave room for ranks that have gone
 _WRITE_EVERY_S = 5.0
-_TRAINING, _EXCHANGES = 1, 2  # a rank's tracks
+_FIRST_PROCESS = 10_000
+_TRAINING, _EXCHANGES = range(2)  # a rank's tracks
 _HEAD, _TAIL = '{"otherData":{"writer":"decentsgd"},"traceEvents":[\n', "\n]}\n"
 _WALL = time.time() - time.perf_counter()
 
@@ -65,7 +66,7 @@ class Trace:
         self._events = deque[str](maxlen=min(_MOST_EVENTS_A_RANK, _MOST_EVENTS // len(channel.members)))
         self._changes = deque[str](maxlen=100)  # of members, which outlast the other events
         self._phase = Phase(COMPUTE, timing.now())
-        self._rank = self._enter()
+        self._enter()
         events.listeners.append(self._note)
 
     @property
@@ -96,29 +97,29 @@ class Trace:
         if channel.is_first and self.has_begun:
             self._file.write([zlib.decompress(line).decode() for line in lines.values()])
         channel.barrier("to write the trace", channel.patience)
+        self._file.is_stale = False
 
     def close(self) -> None:
         self._file.leave(self._rank, self)
 
     def line(self) -> str:
-        rank, (phase, since, _) = self._rank, self._phase
-        names = [("process_name", 0, f"rank {rank}")]
-        names += [("thread_name", _TRAINING, "training"), ("thread_name", _EXCHANGES, "exchanges")]
+        (phase, since, _), (training, exchanges) = self._phase, self._tracks
+        names = [(training, "process_name", f"rank {self._rank}")]
+        names += [(training, "thread_name", "training"), (exchanges, "thread_name", "exchanges")]
         texts = [
-            f'{{"pid":{rank},"tid":{track},"ph":"M","name":"{kind}","args":{{"name":"{name}"}}}}'
-            for kind, track, name in names
+            f'{{{track},"ph":"M","name":"{kind}","args":{{"name":"{name}"}}}}' for track, kind, name in names
         ]
         texts += [*self._changes.copy(), *self._events.copy()]
         if phase != COMPUTE:  # it has no end yet, and a rank that hangs is found here
-            texts.append(
-                f'{{"pid":{rank},"tid":{_TRAINING},"ph":"B","name":"{phase}","ts":{self._us(since)}}}'
-            )
+            texts.append(f'{{{training},"ph":"B","name":"{phase}","ts":{self._us(since)}}}')
         return ",".join(texts)
 
-    def _enter(self) -> int:
-        rank = self._channel.job_ranks[self._channel.rank]
-        self._file.enter(rank, self)
-        return rank
+    def _enter(self) -> None:
+        """Perfetto takes the numbers for Linux's, where 0 is special and no two threads have the same."""
+        self._rank = self._channel.job_ranks[self._channel.rank]
+        process = _FIRST_PROCESS + self._rank
+        self._tracks = [f'"pid":{process},"tid":{10 * process + track}' for track in (_TRAINING, _EXCHANGES)]
+        self._file.enter(self._rank, self)
 
     def _exchange(self, exchange: Exchanged) -> None:
         since, step = exchange.began, f'"step":{exchange.step}'
@@ -135,19 +136,21 @@ class Trace:
             self._file.leave(self._rank, self)
             self._events.clear()
             self._changes.clear()
-            self._rank = self._enter()
+            self._enter()
         facts = {
             "step": change.step,
             "left": str([names[rank] for rank in change.before if rank not in change.now]),
             "joined": str([names[rank] for rank in change.now if rank not in change.before]),
         }
-        place = {"pid": self._rank, "tid": _TRAINING, "ph": "i", "s": "p", "ts": self._us(timing.now())}
-        self._changes.append(json.dumps(place | {"name": "members changed", "args": facts}))
+        self._changes.append(
+            f'{{{self._tracks[_TRAINING]},"ph":"i","s":"p","name":"members changed",'
+            f'"ts":{self._us(timing.now())},"args":{json.dumps(facts)}}}'
+        )
 
     def _span(self, track: int, name: str, began: float, ended: float, facts: str = "") -> None:
         if (length := self._us(ended) - (start := self._us(began))) > 0:
             self._events.append(
-                f'{{"pid":{self._rank},"tid":{track},"ph":"X","name":"{name}","ts":{start},"dur":{length},'
+                f'{{{self._tracks[track]},"ph":"X","name":"{name}","ts":{start},"dur":{length},'
                 f'"args":{{{facts}}}}}'
             )
 
@@ -216,11 +219,13 @@ class _File:
             self.write()
 
     def _keep_fresh(self) -> None:
-        """It writes less often where writing is slow, as when many ranks share the file."""
+        """It takes at most a hundredth of a core, and slows down where many ranks queue for the file."""
         while self._writer is threading.current_thread():
-            began = time.monotonic()
+            began, worked = time.monotonic(), time.thread_time()
             self.refresh()
-            time.sleep(max(_WRITE_EVERY_S, 100 * (time.monotonic() - began)))
+            time.sleep(
+                max(_WRITE_EVERY_S, 100 * (time.thread_time() - worked), 10 * (time.monotonic() - began))
+            )
 
 
 _file_at = cache(_File)

@@ -26,7 +26,7 @@ def test_both_peers_name_it_under_the_mean_and_one_trace_has_all(comm, shared_pa
         time.sleep(1.5 * (comm.rank == 2))
         gossip.step()
         assert comm.rank == 2 or gossip.stats()["slowest_peer"] == 2
-    assert {event["pid"] for event in json.loads(path.read_text())["traceEvents"]} == {0, 1, 2}
+    assert len({event["pid"] for event in json.loads(path.read_text())["traceEvents"]}) == 3
 
 
 @pytest.mark.ranks(2)

@@ -27,9 +27,6 @@ def waiting(*seconds, latency=0.0, encoding=0.0):
         (waiting(6, 0.2, 6, 0.1), {}, "ranks 1, 3"),
         (waiting(7, 0.5, 6, latency=5), {"crowded": True}, "rank 1"),
         (waiting(7, 5, 6, latency=0.5), {}, "the link"),
-        (waiting(7, 5, 6), {"slowest_peers": [1, 2, 0]}, "the link"),
-        (waiting(7, 5, 6), {"slowest_peers": [2, 2, 0]}, "the link of rank 2"),
-        (waiting(7, 6), {"slowest_peers": [1, -1]}, "the link"),  # two ranks have only one
         (waiting(7, 5, 6, latency=4), {}, "latency"),
         (waiting(7, 5, 6, latency=4), {"crowded": True}, "compute"),
         (waiting(7, 0.5, 6), {"in_step": False}, "the ranks' meetings"),

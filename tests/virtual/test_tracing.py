@@ -32,7 +32,15 @@ def traced(path, ranks=2, steps=4, end=decentsgd.Gossip.close, **options):
 
 
 def events(path, kind="X"):
-    return [event for event in json.loads(path.read_text())["traceEvents"] if event["ph"] == kind]
+    """With the rank in place of the process."""
+    everything = json.loads(path.read_text())["traceEvents"]
+    ranks = {
+        e["pid"]: int(e["args"]["name"].removeprefix("rank "))
+        for e in everything
+        if e["name"] == "process_name"
+    }
+    assert 0 not in ranks and len({event["tid"] for event in everything}) == 2 * len(ranks)  # for Perfetto
+    return [event | {"pid": ranks[event["pid"]]} for event in everything if event["ph"] == kind]
 
 
 def ranks_in(path):

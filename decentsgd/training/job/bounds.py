@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Mapping
 from statistics import fmean
 from typing import Literal, NamedTuple
@@ -35,15 +34,15 @@ class Bound(NamedTuple):
     #: The shares of the steps' time. Slow ranks are left out of them.
     waiting: float
     encoding: float
-    #: Those that compute slowly, or the one whose link is slow.
+    #: Those that compute slowly.
     ranks: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         if self.kind == "rank":
             return name_ranks(self.ranks)
-        if self.kind == "link":
-            return f"the link of {name_ranks(self.ranks)}" if self.ranks else "the link"
-        return {"cores": "compute", "meetings": "the ranks' meetings"}.get(self.kind, self.kind)
+        return {"cores": "compute", "link": "the link", "meetings": "the ranks' meetings"}.get(
+            self.kind, self.kind
+        )
 
 
 def padded(usages: Mapping[int, Usage]) -> dict[int, Usage]:
@@ -54,12 +53,7 @@ def padded(usages: Mapping[int, Usage]) -> dict[int, Usage]:
     }
 
 
-def judge(
-    usages: Mapping[int, Usage],
-    slowest_peers: Collection[int] = (),
-    crowded: bool = False,
-    in_step: bool = True,
-) -> Bound:
+def judge(usages: Mapping[int, Usage], crowded: bool = False, in_step: bool = True) -> Bound:
     """`crowded`: all ranks are on one host, which has fewer cores. `in_step`: they take the same steps.
 
     A slow network makes all ranks wait. A rank that waits far less than the others holds them up.
@@ -76,9 +70,7 @@ def judge(
         return Bound("cores" if in_step else "meetings", waiting, encoding)
     if 2 * sum(usage.latency for usage in usages.values()) > sum(usage.transfer for usage in usages.values()):
         return Bound("latency", waiting, encoding)
-    named = Counter(peer for peer in slowest_peers if peer >= 0)
-    by_all = tuple(peer for peer, count in named.items() if count >= max(2, len(usages) - 1))
-    return Bound("link", waiting, encoding, by_all)
+    return Bound("link", waiting, encoding)
 
 
 def explain(bound: Bound, options: Options, supported: Collection[str], latency_s: float) -> str:

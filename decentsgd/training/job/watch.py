@@ -82,8 +82,7 @@ class Watch:
 
     def _judge(self, seen: list[_Seen], which: str) -> Bound:
         usages = self._usages([each for each in seen if each.trains], which)
-        peers = [int(each.stats.get("slowest_peer", -1)) for each in seen]
-        return bounds.judge(usages, peers, self._crowded, in_step=not self._job.options.asynchronous)
+        return bounds.judge(usages, self._crowded, in_step=not self._job.options.asynchronous)
 
     def _usages(self, seen: list[_Seen], which: str) -> dict[int, Usage]:
         usages = {each.rank: getattr(each, which) for each in seen}
