@@ -20,6 +20,8 @@ SMOKE_FLAGS = {
     "resources.site_traffic": "--site-ranks 2 --rounds 2",
     "planning.measured_links": "",
     "speed.latency": "--width 100 --steps 2 --sleep-ms 1 --delays 1",
+    "speed.tracing": "--turns 1",
+    "planning.bounds": "--cases compute --steps 4",
     "quality.diloco_check": "",
     "robustness.stragglers": "--ranks 2 --steps 8 --compute-ms 2",
     "robustness.asynchronous": "--seconds 0.5",
