@@ -73,9 +73,10 @@ def close_group(group: dist.ProcessGroup) -> None:
 def nccl_groups() -> list[set[int]]:
     """The ranks of each of this rank's NCCL groups: the user's, and those from `open_group`."""
     gpu = torch.device("cuda")
+    groups: dict[Any, dict[int, int]] = _world.pg_group_ranks  # also marks those that this rank is not in
     return [
         set(ranks)
-        for group, ranks in _world.pg_group_ranks.items()
+        for group, ranks in groups.items()
         if gpu in getattr(group, "_device_types", ()) and group._get_backend(gpu).name() == "nccl"
     ]
 
