@@ -24,6 +24,7 @@ def report(capsys, *arguments):
 def test_the_command_runs_without_mpi_torch_or_matplotlib(tmp_path):
     script = (
         "import runpy, sys; sys.modules.update(torch=None, mpi4py=None, matplotlib=None);"
+        "from decentsgd.graph_manager import progress; progress.PATIENCE = 120;"  # a busy machine gets notes
         "runpy.run_module('decentsgd.plan', run_name='__main__')"
     )
     command = [sys.executable, "-c", script, "--graph", "graph0", "--ranks", "8", "--budget", "0.5"]
