@@ -143,8 +143,9 @@ class Gossip:
                 average_every=average_every,
                 piece_bytes=piece_bytes,
                 delay=delay,
-                survive=survive,
+                survive=survive and not ranks.elastic,
             )
+            given = membership.surviving(given) if ranks.elastic else given
             options = given.maths() | {"piece_bytes": str(piece_bytes), "broadcast": str(bool(broadcast))}
             options["site"] = sites.describe_site(site, given.rule, survive)
             if trace is not None:
@@ -365,15 +366,15 @@ class Gossip:
             self._nodes.reshard()
             self._engine.close()
             self._closed = True
-            if self._membership is not None:
-                self._membership.leave(finished=True)
-            elif self._trace is not None:
+            if self._trace is not None and self._membership is None:
                 self._trace.collect()
             if self._trace is not None:
                 self._trace.close()
             self._nodes.close()
             self._channel.close()
             self._expect_loss(None, patience=1)
+            if self._membership is not None:
+                self._membership.leave(finished=True)
             self._report_checks(wait=True)
 
     def __enter__(self) -> Self:

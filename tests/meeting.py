@@ -116,10 +116,12 @@ class Job:
 
 
 class Rank:
-    def __init__(self, job, offset, while_fetching=None, width=160, settings=(), **options):
+    def __init__(
+        self, job, offset, while_fetching=None, hook=lambda: None, width=160, settings=(), **options
+    ):
         self.job, self.model, self.tally = job, new_model(width, offset), Tally(while_fetching)
         self.gossip = self.error = self.final = None
-        self.steps, self.hook = -1, lambda: None
+        self.steps, self.hook = -1, hook
         #: After each step: its number, the members, and now and then the common model.
         self.history = []
         self._killed, self._group = False, Alone(job.settings._replace(**dict(settings)))
@@ -139,10 +141,6 @@ class Rank:
             with self.attempt.acting() as member:
                 member.hear_point(messages.Dismissal(messages.REFUSED, "it was killed"))
             self.wait()
-
-    def frozen(self):
-        """Inside, neither its program nor its network thread gets anywhere."""
-        return self.attempt.changed
 
     def wait(self):
         until(lambda: not self._thread.is_alive())

@@ -11,13 +11,16 @@ alongside the others, and get their seats only when all exchange. In between, a 
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.optim import Optimizer
 
+from decentsgd.algorithms import identity
 from decentsgd.comm.elastic import messages
-from decentsgd.comm.elastic.attempt import Attempt
+from decentsgd.comm.elastic.attempt import PATIENCE_S, Attempt
 from decentsgd.comm.elastic.group import Alone, Ballot, Lane
+from decentsgd.comm.elastic.messages import Seat
 from decentsgd.comm.elastic.presence import Presence
 from decentsgd.comm.group import Group
 from decentsgd.engine import saving
@@ -26,6 +29,7 @@ from decentsgd.engine.belongings import Belongings, check_carry
 from decentsgd.engine.engine import Engine
 from decentsgd.engine.layout import describe_model
 from decentsgd.engine.newcomers import Fetching, GiverLost, Giving
+from decentsgd.engine.plan import Plan
 from decentsgd.engine.replay import Record
 from decentsgd.engine.resuming import Resumption
 from decentsgd.errors import InputError
@@ -50,6 +54,15 @@ def check_options(ranks: Group, carry: Any, saved: Any, site: Any, broadcast: bo
     check_carry(carry)
 
 
+def surviving(plan: Plan) -> Plan:
+    if "survive" not in plan.rule.supports:
+        raise InputError(
+            f"{identity.describe(plan.rule)} cannot run at a meeting point, since it cannot go on without "
+            "a rank that dies; use mean without a graph, diloco, local-sgd or mix"
+        )
+    return replace(plan, survive=True)
+
+
 class Membership:
     _attempt: Attempt
 
@@ -64,7 +77,7 @@ class Membership:
         #: The ranks that take the next step, and this one's number.
         self.members, self.rank = (0,), 0
         self._origin = ""  # the job that this rank's state comes from
-        self._fetching: Fetching | None = None  # until it has a seat
+        self._awaits_seat = False
         self._givings: dict[int, Giving] = {}
         self._admitted: list[int] = []  # until they have seats
         self._census: Ballot | None = None
@@ -94,6 +107,8 @@ class Membership:
 
     def leave(self, finished: bool) -> None:
         self._presence.leave(messages.FINISHED if finished else messages.LEFT, in_haste=not finished)
+        if finished:
+            self._presence.heed_sigterm()
 
     def state_dict(self) -> dict[str, Any]:
         """It reads as the state of a job of one rank, since any rank's will do."""
@@ -102,8 +117,8 @@ class Membership:
         return saving.save(self._engine) | alone | {"meet": own}
 
     def before_step(self) -> None:
-        if self._fetching is not None:
-            self._take_seat(self._fetching)
+        if self._awaits_seat:
+            self._take_seat()
         elif self._admitted:
             self._give_seats()
 
@@ -121,31 +136,28 @@ class Membership:
 
     def _join(self) -> None:
         engine = self._engine
+        size = sum(each.nbytes for each in engine.model.module.parameters())
         while True:
             self._stand_alone()
-            model_bytes = sum(each.nbytes for each in engine.model.module.parameters())
-            self._attempt = attempt = self._presence.apply(
-                self._facts, self._origin, engine.steps, model_bytes
-            )
-            member = attempt.member
-            assert member.view is not None
-            job = member.view.job
+            self._attempt, job = self._presence.apply(self._facts, self._origin, engine.steps, size)
+            member = self._attempt.member
             if member.rank == 0:
                 self._origin = job
                 return self._start_job()
+            fetching = Fetching(engine, self._belongings, self._attempt)
             try:
-                fetching = Fetching(engine, self._belongings, attempt)
-                self.members = fetching.catch_up(on_copy=lambda: setattr(self, "_origin", job))  # noqa: B023
+                self.members = fetching.catch_up()
+                break
             except GiverLost:
                 self._presence.settle()
-                continue
-            self._fetching, self.rank, member.steps = fetching, member.rank, engine.steps
-            others = counted(len(self.members) - 1, "other")
-            return _log.warning(f"rank {self.rank} has joined {others}, and goes on from step {engine.steps}")
+            finally:
+                self._origin = job if fetching.has_copy else self._origin
+        self._awaits_seat, self.rank, member.steps = True, member.rank, engine.steps
+        self._say(f"this is rank {self.rank}, which has joined")
 
     def _stand_alone(self) -> None:
         self._engine.model.loop.wait()
-        self._fetching, self._givings, self._admitted, self._census = None, {}, [], None
+        self._awaits_seat, self._givings, self._admitted, self._census = False, {}, [], None
         self.members = (self.rank,)
         self._follow_meetings()
         for lane in self._lane.lanes:
@@ -156,7 +168,7 @@ class Membership:
         attempt = self._attempt
         self._engine.finish()
         self.rank = 0
-        self._sit((0,), (0,), [0] * len(self._lane.lanes), 1)
+        self._sit(self._lone_seat())
         _log.warning(f"rank 0 starts the job from step {self._engine.steps}")
         while attempt.member.end is None and not self._give():
             time.sleep(0.02)
@@ -218,36 +230,38 @@ class Membership:
             self._say(f"{name_ranks(admitted)} joined")
 
     def _give_seats(self) -> None:
-        engine, admitted, self._admitted = self._engine, self._admitted, []
-        members = tuple(sorted({*self._lane.members, *admitted}))
-        seat = members, engine.members, [lane.votes for lane in self._lane.lanes], self._interval
-        for rank in self._givings.keys() & admitted:
-            self._givings.pop(rank).seat(seat)
+        lanes, admitted, self._admitted = self._lane.lanes, self._admitted, []
+        members, before = sorted({*self._lane.members, *admitted}), list(self._engine.members)
+        votes = [lane.votes for lane in lanes]
+        seat = Seat(members, before, [lane.members for lane in lanes], votes, self._interval)
+        with self._attempt.acting() as member:
+            member.offer(seat)
+        self._givings = {rank: giving for rank, giving in self._givings.items() if rank not in admitted}
         self._follow_meetings()
-        self._sit(*seat)
+        self._sit(seat)
 
-    def _take_seat(self, fetching: Fetching) -> None:
-        self._fetching = None
-        try:
-            seat = fetching.seat()
-        except GiverLost:  # it takes this step alone, and then joins again
-            self._attempt.leave(messages.LEFT)
-            seat = (self.rank,), (self.rank,), [0] * len(self._lane.lanes), 1
-        self._sit(*seat)
+    def _take_seat(self) -> None:
+        attempt, self._awaits_seat = self._attempt, False
+        seat = attempt.until(attempt.member.seat, list, "for the others to take their step", PATIENCE_S)
+        if not isinstance(seat, Seat):  # it takes this step alone, and then joins again
+            attempt.leave(messages.LEFT)
+            seat = self._lone_seat()
+        self._sit(seat)
 
-    def _sit(
-        self, members: tuple[int, ...], before: tuple[int, ...], votes: list[int], interval: int
-    ) -> None:
+    def _lone_seat(self) -> Seat:
+        return Seat([self.rank], [self.rank], [], [0] * len(self._lane.lanes), 1)
+
+    def _sit(self, seat: Seat) -> None:
         engine = self._engine
         with self._attempt.acting() as member:
             member.begin_training()
-        for lane, count in zip(self._lane.lanes, votes, strict=True):
-            lane.seat(self._attempt, members, count)
+        for lane, votes in zip(self._lane.lanes, seat.votes, strict=True):
+            lane.seat(self._attempt, seat.members, votes)
         if engine.exchange.topology is not None:
             engine.exchange.topology.forget_members()
-        self._last_census, self._interval = (engine.steps, time.monotonic()), interval
-        engine.members = before
-        engine.set_members(members)
+        self._last_census, self._interval = (engine.steps, time.monotonic()), seat.interval
+        engine.members = tuple(seat.before)
+        engine.set_members(seat.members)
 
     def _say(self, news: str) -> None:
         steps, ranks = self._engine.steps, counted(len(self.members), "rank")

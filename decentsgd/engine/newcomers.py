@@ -4,11 +4,10 @@
     meeting    what the giver heard in each meeting since, which the newcomer replays
     mark       the newcomer answers each. Once answers come quickly, or no quicker, it is ready
     welcome    the members have agreed to admit it: the step, the learning rates and `carry`
-    seat       the members are taking that step: who they are, and how many votes they have held
 
-Under gossip there is no common model to replay, and a rank that is alone has no meetings. Marks and the
-welcome then carry the way that the giver's model has come, in four bits a value. Each of them makes up for
-the rounding of the last.
+Gossip and local SGD keep no common model to replay, and a rank that is alone has no meetings. Marks and
+the welcome then carry the way that the giver's model has come, in four bits a value. Each of them makes up
+for the rounding of the last.
 """
 
 import time
@@ -45,7 +44,6 @@ class Giving:
         self._engine, self._belongings, self._attempt, self._rank = engine, belongings, attempt, rank
         self._flat, model = engine.model.flat, engine.model
         self.is_ready = False
-        self._by_way = engine.plan.gossips or len(engine.members) == 1
         with model.current():
             states = [_common(engine, part.state, part.of(model.buffers)) for part in model.slices]
             #: The model as the newcomer has it, if it goes by the way that the giver has come.
@@ -53,6 +51,8 @@ class Giving:
                 state.get("theta", part.of(model.buffers)).to("cpu", part.of(model.buffers).dtype, copy=True)
                 for part, state in zip(model.slices, states, strict=True)
             ]
+        self._replays = all("theta" in state for state in states)
+        self._by_way = not self._replays or len(engine.members) == 1
         copy = {
             "layout": [str(slot) for slot in model.flat.slots],
             "trained": sorted(model.trained),
@@ -69,16 +69,15 @@ class Giving:
     def forward(self, record: Record | None) -> None:
         """Any thread may call this. None is a meeting that the giver has left out, because it was alone."""
         self._by_way |= record is None
-        if record is not None and self._engine.model.flat is self._flat:
+        if record is not None and self._replays and self._engine.model.flat is self._flat:
             self._send("meeting", record)
 
     def poll(self) -> None:
         if self.is_ready or self._attempt.take(self._rank, STATE, self._answer) is None:
             return
-        before, self._lag = self._lag, time.monotonic() - self._marked[0]
-        self.is_ready = (
-            self._marked[1] == self._engine.steps or not _QUICK_S < self._lag < _NO_QUICKER * before
-        )
+        before, self._lag = self._lag, time.monotonic() - self._marked_at
+        gains = _QUICK_S < self._lag < _NO_QUICKER * before
+        self.is_ready = self._marked_step == self._engine.steps or not gains
         if not self.is_ready:
             self._mark(self._way())
 
@@ -88,15 +87,10 @@ class Giving:
         counters = [_counters(part.state) if engine.plan.gossips else {} for part in engine.model.slices]
         self._send("welcome", (self._way(), counters, engine.steps, self._belongings.latest(), members))
 
-    def seat(self, seat: Any) -> None:
-        self._send("seat", seat)
-
     def _mark(self, way: list[Tensor]) -> None:
         self._send("mark", way)
-        self._answer, self._marked = (
-            self._attempt.claim(self._rank, STATE),
-            (time.monotonic(), self._engine.steps),
-        )
+        self._answer = self._attempt.claim(self._rank, STATE)
+        self._marked_at, self._marked_step = time.monotonic(), self._engine.steps
 
     def _way(self) -> list[Tensor]:
         model, messages = self._engine.model, []
@@ -136,12 +130,14 @@ class Fetching:
     def __init__(self, engine: Engine, belongings: Belongings, attempt: Attempt) -> None:
         self._engine, self._belongings, self._attempt = engine, belongings, attempt
         self._giver = attempt.member.entries[attempt.member.rank].giver
+        #: Whether this rank's own state has been replaced.
+        self.has_copy = False
 
-    def catch_up(self, on_copy: Callable[[], None]) -> tuple[int, ...]:
+    def catch_up(self) -> tuple[int, ...]:
         """Returns the members, once the rank is ready for the step that they take next."""
         engine, model = self._engine, self._engine.model
         self._take_copy(self._receive()[1])
-        on_copy()
+        self.has_copy = True
         with model.current(), engine.masters.following():
             known = [part.of(model.buffers).to("cpu", copy=True) for part in model.slices]
             for kind, content in iter(self._receive, None):
@@ -164,9 +160,6 @@ class Fetching:
         engine.go_on_from(steps, engine.counters.bytes_sent)
         return members
 
-    def seat(self) -> Any:
-        return self._receive()[1]
-
     def _take_copy(self, copy: dict[str, Any]) -> None:
         engine, model = self._engine, self._engine.model
         model.loop.discard()
@@ -187,8 +180,7 @@ class Fetching:
         part = model.slices[record.slice]
         exchange.replay(x := part.of(model.buffers), part, record)
         part.state = _common(self._engine, part.state, x)
-        if "theta" in part.state:
-            x.copy_(part.state["theta"])
+        x.copy_(part.state["theta"])
 
     def _is_linked(self) -> bool:
         member, peers = self._attempt.member, self._attempt.peers
@@ -219,9 +211,9 @@ class Fetching:
         member = self._attempt.member
 
         def checked() -> Any:
-            if (found := None if member.end else result()) is None and (
-                member.end or self._giver not in member.entries
-            ):
+            if member.end is not None:
+                raise GiverLost
+            if (found := result()) is None and self._giver not in member.entries:
                 raise GiverLost
             return found
 

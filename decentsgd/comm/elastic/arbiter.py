@@ -126,7 +126,7 @@ class Arbiter:
             peer: why for rank in members.values() if rank.report.training for peer, why in rank.report.lost
         }
         gone = {
-            number: rank.report.goodbye or (m.DIED if rank.closed else blamed.get(number, m.SILENT))
+            number: rank.report.goodbye or blamed.get(number, m.DIED if rank.closed else m.SILENT)
             for number, rank in members.items()
             if rank.report.goodbye or self._has_lapsed(rank, number in blamed)
         }
@@ -134,10 +134,10 @@ class Arbiter:
         if not all(map(self._has_halted, present.values())):
             return False
         unexplained = sum(why == m.SILENT for why in gone.values())
-        if not self._sure and 0 < len(present) < unexplained:
+        if not self._sure and present and len(present) + len(self._waiting()) < unexplained:
             self._note(
                 f"only {len(present)} of the job's {len(members)} ranks are here; waiting for the others, "
-                "which may still be training. If they are gone, restart these ranks from their checkpoints"
+                "which may still be training, or for ranks that take their place"
             )
             return False
         gone |= _resolve({number: rank.report for number, rank in present.items()})

@@ -24,6 +24,7 @@ from decentsgd.comm.elastic.messages import (
     Loss,
     Outcome,
     Report,
+    Seat,
     View,
     Vote,
     Waiting,
@@ -57,6 +58,7 @@ class Member:
         self._open: dict[int, tuple[int, Sequence[int]]] = {}  # by lane: a vote's number and members
         self._votes: dict[tuple[int, int], dict[int, Vote]] = {}
         self._outcomes: dict[int, Outcome] = {}
+        self._seats: dict[int, Seat] = {}
 
     def advance(self, now: float) -> None:
         self._now = now
@@ -109,6 +111,8 @@ class Member:
             self._decide(message.lane)
         elif isinstance(message, Beat):
             self.idle[peer] = message.idle
+        elif isinstance(message, Seat):
+            self._seats[peer] = message
         elif isinstance(message, Goodbye):
             self.lose(peer, message.cause)
         elif message is not None:
@@ -141,6 +145,25 @@ class Member:
         if self.end is not None:
             return Outcome(self._votes[lane, self._open[lane][0]][self.rank]._replace(ready=[]), [self.rank])
         return None
+
+    def offer(self, seat: Seat) -> None:
+        for newcomer in set(seat.members) - set(seat.lanes[0]):
+            if newcomer in self.heard:
+                self._to_peer(newcomer, seat)
+
+    def seat(self) -> Seat | bool | None:
+        """A newcomer's seat once all members have offered the same, or False if it must begin again.
+
+        Its giver's word is not enough. A giver that is being dropped may have applied an exchange that the
+        others went on to repeat, and have passed that on.
+        """
+        giver = self.entries[self.rank].giver
+        if self.end is not None or giver not in self.entries:
+            return False
+        if (seat := self._seats.get(giver)) is None:
+            return None
+        offers = [self._seats.get(rank) for rank in seat.lanes[0] if rank in self.entries]
+        return None if None in offers else all(offer == seat for offer in offers) and seat
 
     def _install(self, view: View) -> None:
         if self.view is not None and view.epoch != self.view.epoch:

@@ -125,6 +125,18 @@ class Goodbye(NamedTuple):
     cause: str
 
 
+class Seat(NamedTuple):
+    """What each member tells a newcomer as they begin the step that it joins."""
+
+    members: list[int]
+    #: The members before, as the engine and as each lane had them.
+    before: list[int]
+    lanes: list[list[int]]
+    #: How many votes each lane has held, and the steps between two censuses.
+    votes: list[int]
+    interval: int
+
+
 class Row(NamedTuple):
     rank: int | None
     state: str
@@ -139,7 +151,7 @@ class Listing(NamedTuple):
     rows: list[Row]
 
 
-_ALL = (Vote, View, Hello, Report, Beat, Halt, Waiting, Dismissal, Greeting, Goodbye, Listing)
+_ALL = (Vote, View, Hello, Report, Beat, Halt, Waiting, Dismissal, Greeting, Goodbye, Seat, Listing)
 _BY_NAME = {kind.__name__: kind for kind in _ALL}
 _fields = cache(get_type_hints)
 

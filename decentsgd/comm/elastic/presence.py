@@ -42,20 +42,21 @@ class Presence:
             raise
         self._has_trained = True
 
-    def apply(self, facts: dict[str, list[str]], origin: str, steps: int, model_bytes: int) -> Attempt:
-        """Returns once this rank is in a job's view."""
+    def apply(
+        self, facts: dict[str, list[str]], origin: str, steps: int, model_bytes: int
+    ) -> tuple[Attempt, str]:
+        """Returns once this rank is in a job's view, with that job's name."""
         while True:
             settings = self._settings
             hello = m.Hello("", "", 0, settings.min_ranks, settings.timeout, facts, origin, self._was_in)
             self._attempt = attempt = Attempt(
                 settings, hello, steps, _SPARE_BYTES + _MODELS_UNREAD * model_bytes
             )
-            if self._terminated:
-                raise Left(_TERMINATED)
+            self.heed_sigterm()
             self._await_view(attempt)
             if attempt.member.view is not None:
                 self._was_in = attempt.member.view.job
-                return attempt
+                return attempt, self._was_in
             self.settle()
 
     def settle(self) -> None:
@@ -65,9 +66,7 @@ class Presence:
         attempt.leave(m.LEFT)
         attempt.thread.join(_HASTE_S)
         assert member.end is not None
-        if self._terminated:
-            _log.warning(f"this rank has left the job at step {member.steps}, on SIGTERM")
-            raise Left(_TERMINATED)
+        self.heed_sigterm()
         if member.end.kind == m.REFUSED:
             raise InputError(f"this rank cannot join the job at {self._settings.point}: {member.end.reason}")
         if member.end.kind == m.FINISHED:
@@ -85,6 +84,12 @@ class Presence:
                 raise PeerTimeout(f"this rank cannot join the job: {reason}")
         _log.warning(f"rank {member.rank} is out of the job, since {reason}; it joins again")
 
+    def heed_sigterm(self) -> None:
+        if self._terminated:
+            self._terminated = False
+            _log.warning("this rank has left the job on SIGTERM")
+            raise Left(_TERMINATED)
+
     def leave(self, cause: str, in_haste: bool = False) -> None:
         """Without haste, it waits until the others have all that was sent to them."""
         if os.getpid() != self._pid:
@@ -93,6 +98,8 @@ class Presence:
         if _is_main_thread() and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if self._attempt is not None:
+            if cause == m.FINISHED and (end := self._attempt.member.end) and end.kind == m.DROPPED:
+                _log.warning(f"this rank ends with a model of its own: it was dropped, since {end.reason}")
             self._attempt.leave(cause)
             self._attempt.thread.join(_HASTE_S if in_haste else PATIENCE_S)
 
