@@ -24,6 +24,8 @@ SMOKE_FLAGS = {
     "planning.bounds": "--cases compute --steps 4",
     "quality.diloco_check": "",
     "robustness.stragglers": "--ranks 2 --steps 8 --compute-ms 2",
+    "robustness.churn": "--hosts 3 --seconds 30",
+    "robustness.pauses": "--join-mb 2 --join-step-ms 100",
     "robustness.asynchronous": "--seconds 0.5",
     "resources.memory": "--width 400",
     "speed.scaling": "--ranks 4 --mb 0.2",

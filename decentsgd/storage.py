@@ -9,9 +9,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
+import fcntl
 import hashlib
+import itertools
 import json
 import os
+import re
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -96,6 +99,42 @@ def sync_folder(folder: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def free_folder(out: str, checkpoints: str) -> Iterator[str]:
+    """For ranks on one disk that were given the same folder: lock `out`, `out/extra-1` or a further one.
+
+    Of those that no other process holds, it is the one with the newest checkpoint. `checkpoints` is a glob
+    for those, whose names end in their step.
+    """
+
+    def newest(folder: Path) -> int:
+        steps = (re.search(r"\d+$", each.name) for each in folder.glob(checkpoints))
+        return max((int(step[0]) for step in steps if step), default=-1)
+
+    root = Path(out)
+    known = sorted([root, *sorted(root.glob("extra-*/"))], key=newest, reverse=True)
+    for folder in itertools.chain(known, (root / f"extra-{number}" for number in itertools.count(1))):
+        with contextlib.ExitStack() as stack:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context((folder / ".lock").open("a"))
+            except OSError as error:
+                raise InputError(
+                    f"cannot write to {folder}: {error.strerror}; choose another folder"
+                ) from error
+            if not _is_taken(lock):
+                yield str(folder)
+                return
+
+
+def _is_taken(lock: IO[str]) -> bool:
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some file systems have no locks
+        return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False
 
 
 def write_bytes(path: Path, content: bytes, *, alone: bool = True) -> None:

@@ -20,6 +20,7 @@ from decentsgd.integrations._shared import accelerators, disks, launching, needi
 from decentsgd.integrations._shared.rank_files import RankFiles, on_every_rank
 from decentsgd.integrations._shared.refusing import EVERY_STEP, WHOLE_MODEL, checked_options, refuse
 from decentsgd.integrations._shared.replica import Replica
+from decentsgd.integrations._trainer_member import TrainerMember
 
 with needing("transformers"):
     import accelerate  # noqa: F401  (Trainer asks for it only when it is made)
@@ -61,6 +62,7 @@ class GossipTrainer(Trainer):
         self._requested = 0  # as bits, in the order of _REQUESTS
         super().__init__(*args, **kwargs)
         self.callback_handler.callbacks.insert(0, _First(self))
+        self._member = TrainerMember(self) if attach().elastic else None
 
     @property
     def gossip(self) -> Gossip | None:
@@ -77,6 +79,10 @@ class GossipTrainer(Trainer):
         super().create_accelerator_and_postprocess()
         self._dispatch_as_asked = self.accelerator.dataloader_config.dispatch_batches
         accelerators.adapt(self.accelerator)
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        sampler = super()._get_train_sampler(*args, **kwargs)
+        return self._member.sampler(sampler) if self._member else sampler
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         with self._dispatching():
@@ -233,6 +239,8 @@ class GossipTrainer(Trainer):
 
     def _common_checkpoint(self, wanted: Any) -> str | None:
         """The folder to resume from: the newest complete one that any rank was given or, for True, has."""
+        if self._member and wanted in (None, True):  # the same script runs on an empty disk and a full one
+            wanted = any(map(_saved_step, Path(str(self.args.output_dir)).glob("checkpoint-*")))
         is_path = wanted and wanted is not True
         where = Path(wanted).parent if is_path else Path(str(self.args.output_dir))
         with closing(Channel(attach())) as channel:
@@ -300,6 +308,9 @@ class _First(_Hook):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer = self._trainer
         assert trainer.model is not None
+        if trainer._member:
+            trainer._replica = trainer._member.join(trainer._gossip_options, trainer._resumed_folder)
+            return
         trainer._replica = Replica(
             trainer.model,
             lambda: [cast(Any, trainer.optimizer)],
@@ -312,11 +323,14 @@ class _First(_Hook):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         trainer, scheduler = self._trainer, cast(Any, self._trainer.lr_scheduler)
-        trainer._running.step()
         # Under DDP all ranks skip a step or none. Here one may, and it must not fall behind in its rates.
         skipped = trainer.accelerator.optimizer_step_was_skipped
         if skipped and "metrics" not in inspect.signature(scheduler.step).parameters:
             scheduler.step()
+        if trainer._member:
+            trainer._member.step(trainer._running)
+        else:
+            trainer._running.step()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         replica = self._trainer._running
@@ -339,6 +353,8 @@ class _Last(_Hook):
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._trainer._running.finish()
+        if self._trainer._member:  # which tells those who are still joining that the job is over
+            self._trainer._running.gossip.close()
 
 
 launching.pose_as_torchrun()

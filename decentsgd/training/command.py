@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from decentsgd.training.options.command_line import Experiment, Request
     from decentsgd.training.options.resolved import Options
 
+#: Under --meet a graph is only loaded to check its name and choose its schedule. A ring of 3 is complete.
+_ENOUGH_RANKS = 16
+
 
 class Reporter(Protocol):
     """The command that compares runs."""
@@ -118,6 +121,11 @@ def _read(argv: list[str], comm: Any, reporter: Callable[[], Reporter]) -> tuple
         experiment = _parse(argv, reporter)
         if any(request.options.virtual for request in experiment.requests):
             return experiment, None
+        if (options := experiment.requests[0].options).meet:
+            met = world.init(
+                None, options.device, meet=options.meet, min_ranks=options.min_ranks, timeout=options.timeout
+            )
+            return experiment, met.group
     try:
         group = attach(comm)
     except InputError:
@@ -170,7 +178,9 @@ def _for_ranks(
         raise InputError(f"--virtual is {ranks}, and the limit is {world.MOST_VIRTUAL_RANKS}")
     if options.algorithm == "ddp" and (group is None or group.in_one_process):
         raise InputError("--algorithm ddp cannot run on virtual ranks; use allreduce, or mpirun or torchrun")
-    graph = _graph_for(options, ranks, hosts)
+    if options.meet and not (group and group.elastic):
+        raise InputError("--meet needs no launcher; start each rank with plain python, or leave it out")
+    graph = _graph_for(options, _ENOUGH_RANKS if options.meet else ranks, hosts)
     if graph is not None and options.schedule is None:
         options = dataclasses.replace(options, schedule=default_name([graph]))
     return dataclasses.replace(request, options=options), graph

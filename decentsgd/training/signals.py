@@ -12,10 +12,13 @@ STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM)
 
 # A signal belongs to the process, so this does too.
 _received: list[str] = []
+_waits: list[None] = []
 
 
 def _note(number: int, frame: FrameType | None) -> None:
     _received.append(signal.Signals(number).name)
+    if _waits:
+        raise Stopped(_received[0])
 
 
 def listen() -> None:
@@ -27,6 +30,22 @@ def listen() -> None:
 def received() -> str | None:
     """The name of the stop signal that has arrived, if one has."""
     return _received[0] if _received else None
+
+
+class Stopped(BaseException):
+    """A stop signal has come while there was nothing to save. No `except Exception` swallows it."""
+
+
+@contextlib.contextmanager
+def ending_the_wait() -> Iterator[None]:
+    """Inside, a stop signal raises Stopped."""
+    _waits.append(None)
+    try:
+        if name := received():
+            raise Stopped(name)
+        yield
+    finally:
+        _waits.pop()
 
 
 @contextlib.contextmanager

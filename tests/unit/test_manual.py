@@ -17,6 +17,7 @@ COMMANDS = {
     "train": "decentsgd.training:run",
     "evaluate": "decentsgd.training.saved_model:main",
     "export": "decentsgd.training.exporting:main",
+    "meet": "decentsgd.meet:main",
     "plan": "decentsgd.plan:main",
     "profile": "decentsgd.profile:main",
     "report": "decentsgd.reporting.command:main",

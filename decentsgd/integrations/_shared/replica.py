@@ -18,7 +18,8 @@ from decentsgd.engine.optimizers import checked_optimizers, held_by
 from decentsgd.engine.stats import by_rank
 from decentsgd.errors import InputError
 from decentsgd.gossip import Gossip
-from decentsgd.integrations._shared.refusing import require_independent
+from decentsgd.integrations._shared.members import MemberRequests
+from decentsgd.integrations._shared.refusing import refuse, require_independent
 from decentsgd.integrations._shared.requests import Requests
 
 
@@ -34,20 +35,23 @@ class Replica:
         model: nn.Module,
         optimizers: Callable[[], Sequence[Optimizer]],
         options: Mapping[str, Any],
+        make_gossip: Callable[..., Gossip] = Gossip,
         **parts: Any,
     ) -> None:
         # Gossip finds by itself an optimizer that steps master copies of the parameters.
         first = checked_optimizers([each for each in optimizers() if held(each, model)], model)
         require_independent(model, first)
         everyone = attach()
+        if everyone.elastic and make_gossip is Gossip:
+            raise refuse("a meeting point", "here the ranks are fixed", "use GossipTrainer or your own loop")
         for name in ("group", "comm"):
             if options.get(name) is not None and attach(options[name]).size != everyone.size:
                 raise InputError(
                     f"{name} must hold all ranks, since the framework works on all; leave it out"
                 )
-        self.gossip = Gossip(model, optimizer=first or None, **options)
+        self.gossip = make_gossip(model, optimizer=first or None, **options)
         self.channel = Channel(everyone, timeout=options.get("timeout", TIMEOUT_S))
-        self.requests = Requests(self.channel.group)
+        self.requests: Requests | MemberRequests = Requests(self.channel.group)
         #: Whether the ranks' models may differ.
         self.training = True
         #: Whether an error has ended training, so that the other ranks may be anywhere.

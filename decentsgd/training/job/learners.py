@@ -45,7 +45,7 @@ class Learner:
         self.module = model.to(world.device)
         self.device = world.device
         self.group: Any = world.group
-        self.replica, self.replicas = world.rank, world.size
+        self.replica, self.replicas = world.group.rank, world.group.size
         self._task, self._measures = task, measures
         self._network: Any = self.module
 

@@ -11,6 +11,7 @@ from decentsgd.training.job.clock import ModelledClock
 from decentsgd.training.job.console import Console
 from decentsgd.training.job.health import Health
 from decentsgd.training.job.learners import Learner
+from decentsgd.training.job.members import Members
 from decentsgd.training.job.optimizing import LocalStep
 from decentsgd.training.job.progress import Progress
 from decentsgd.training.methods.building import Method
@@ -26,6 +27,7 @@ from decentsgd.training.tasks.workload import Workload
 class Job:
     options: Options
     channel: Channel
+    members: Members
     console: Console
     folder: RunFolder
     boards: Boards

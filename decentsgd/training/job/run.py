@@ -23,7 +23,7 @@ from decentsgd.training.job.batches import dealer_for
 from decentsgd.training.job.console import Console
 from decentsgd.training.job.parts import Job
 from decentsgd.training.job.progress import Report
-from decentsgd.training.job.setup import set_up
+from decentsgd.training.job.setup import Finished, set_up
 from decentsgd.training.job.steps import Steps
 from decentsgd.training.job.stopping import StopVote
 from decentsgd.training.options.command_line import Request
@@ -47,6 +47,12 @@ def run_job(request: Request, group: Group, graph: nx.Graph | None, started: Cal
             run = Run(set_up(request, graph, group, channel, console, (local, shared)))
         except (InputError, Failure) as error:
             console.error(str(error))
+        except Finished as finished:
+            console.say(str(finished))
+            code = DONE
+        except signals.Stopped as name:
+            console.say(f"stopped by {name} before it had joined the job")
+            code = STOPPED
         else:
             started()
             code = run.see_through(in_sweep=request.name is not None)
@@ -140,7 +146,7 @@ class Run:
         self._steps.ledger.settle()
         step = self.progress.step
         mine = self._job.health.examine(step), signals.received(), self._steps.must_save()
-        heard = self.channel.gather(mine, f"after step {step}")
+        heard = dict(self.channel.gather((self._job.members.name, mine), f"after step {step}").values())
         if troubles := {rank: trouble for rank, (trouble, _, _) in heard.items() if trouble}:
             raise Failure(health.diagnosis(troubles, self.options.lr))
         signalled = (f"rank {rank} received {name}" for rank, (_, name, _) in heard.items() if name)
@@ -153,8 +159,8 @@ class Run:
         # A site counts once, however many ranks it has. Only hosts can differ in that.
         weight = 1 / len(self.channel.group.host_ranks()) if self.options.sites == "host" else 1
         tally, unlogged = self.progress.tally, self.progress.unlogged
-        report = Report(self._job.learner.replica, tally, own_sums, disagreement, unlogged, weight)
-        return evaluation.condensed(self.channel, report, digest, f"after step {self.progress.step}")
+        report = Report(self._job.members.replica, tally, own_sums, disagreement, unlogged, weight)
+        return self._job.members.condensed(report, digest, f"after step {self.progress.step}")
 
     def _log_step(self) -> None:
         line = self._reports({}, self._estimated_disagreement(), self.progress.step_line)
@@ -196,7 +202,7 @@ class Run:
         if gossip := job.method.asynchronous:
             line |= {"fewest_steps": min(gossip.steps_by_rank), "most_steps": max(gossip.steps_by_rank)}
         self._to_boards(line)
-        self.progress.add_line(line, by_replica[learner.replica])
+        self.progress.add_line(line, by_replica[job.members.replica])
 
     def _deal_to_the_living(self) -> None:
         job = self._job
@@ -213,7 +219,7 @@ class Run:
         """
         progress, sent = self.progress, self._job.method.combiner.bytes_sent
         mine, what = progress.tally.bytes_sent + sent - self._counted_bytes, f"after step {progress.step}"
-        progress.bytes_sent += evaluation.condensed(self.channel, mine, lambda each: sum(each.values()), what)
+        progress.bytes_sent += self._job.members.condensed(mine, lambda each: sum(each.values()), what)
         progress.tally.bytes_sent, self._counted_bytes = 0, sent
 
     def _write_logs(self) -> None:
@@ -227,7 +233,8 @@ class Run:
 
     def _save(self) -> None:
         combiner_state = self._job.method.combiner.state_dict()
-        self._count_bytes()
+        if self._job.members.save_together:
+            self._count_bytes()
         self._job.checkpoints.save(*snapshots.take(self._job, combiner_state))
         self._steps.saved_at = time.monotonic()
 

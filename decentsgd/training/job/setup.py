@@ -22,6 +22,7 @@ from decentsgd.training.job.clock import ModelledClock, modelled_links
 from decentsgd.training.job.console import Console
 from decentsgd.training.job.health import Health
 from decentsgd.training.job.learners import build_learner
+from decentsgd.training.job.members import ChangingMembers, Members
 from decentsgd.training.job.optimizing import LocalStep, muon_matrices
 from decentsgd.training.job.parts import Job
 from decentsgd.training.job.progress import Progress, check_goal
@@ -39,6 +40,10 @@ from decentsgd.world import init
 T = TypeVar("T")
 
 _WHAT = "at start-up"
+
+
+class Finished(Exception):
+    """This rank has seen its job end, so it has nobody to wait for."""
 
 
 def set_up(
@@ -63,7 +68,10 @@ def set_up(
     schedule = everywhere(lambda: building.build_schedule(options, graph))
     links = once(lambda: modelled_links(options, graph))
 
-    folder = RunFolder(options.out, channel)
+    out = options.out
+    if options.meet:
+        out = local.enter_context(storage.free_folder(str(out), "checkpoints/step-*"))
+    folder = RunFolder(out, channel)
     local.callback(folder.close)
     options = dataclasses.replace(options, out=str(folder.path))
     found, notes = _look_into(folder, options, request.rank_logs, channel)
@@ -84,7 +92,10 @@ def set_up(
     hidden = muon_matrices(model, options, work.model_name)  # while the model is not yet cut into stages
     parameters = sum(parameter.numel() for parameter in model.parameters())
 
-    progress = Progress()
+    progress, members = Progress(), None
+    checkpoints = Checkpoints(folder.checkpoints, channel, folder.disks, found.folder if found else None)
+    if options.meet:  # its Gossip restores the checkpoint, unless the others are further on
+        members, found = ChangingMembers(options, work, progress, found), None
     if found is None:
         fixed, from_plan = once(lambda: constants.choose(options, model, dealer.steps))
         notes += from_plan
@@ -96,22 +107,27 @@ def set_up(
     shared.callback(learner.close)
     local_step = LocalStep(learner, options, hidden)
     optimizer = local_step.optimizer
+    members = members or Members(channel, learner.replica)
     method = everywhere(
-        lambda: building.build_method(options, learner, optimizer, graph, rule, schedule, fixed.piece_bytes)
+        lambda: building.build_method(
+            options, learner, optimizer, graph, rule, schedule, fixed.piece_bytes, members.join
+        )
     )
     shared.callback(method.combiner.close)
+    shared.callback(members.leave)
     job = Job(
         options=options,
         channel=channel,
+        members=members,
         console=console,
         folder=folder,
         boards=Boards(options, folder.path),
-        checkpoints=Checkpoints(folder.checkpoints, channel, folder.disks, found.folder if found else None),
+        checkpoints=checkpoints,
         rank_logs=request.rank_logs,
         work=work,
         inputs=inputs,
         metrics=metrics,
-        dealer=dealer,
+        dealer=members.redeal() or dealer,
         learner=learner,
         local_step=local_step,
         method=method,
@@ -143,9 +159,17 @@ def _look_into(
         if logs.name not in written and (written or not found):
             channel.together(logs.refuse_existing, _WHAT)
     if found is None:
-        return None, [f"{folder.path} has no checkpoint, so the run starts afresh"] * options.resume
+        return None, [f"{folder.path} has no checkpoint, so the run starts afresh"] * (
+            options.resume and not options.meet
+        )
     resuming.check_options(options, found)
     said = [f"{fault}, so an earlier checkpoint is used" for fault in faults]
+    if options.meet:
+        if resuming.has_finished(options, found.manifest) and folder.has_final_model():
+            raise Finished(
+                f"the run has finished, and its model is in {folder.model}; a larger --steps continues it"
+            )
+        return found, said
     return found, said + resuming.notes(options, found, channel.size)
 
 

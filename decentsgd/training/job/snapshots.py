@@ -46,7 +46,7 @@ def take(job: Job, combiner_state: dict[str, Any]) -> tuple[Manifest, dict[str, 
     model.update(combiner_state.get("parameters", {}))  # a tensor that appears twice is stored once
     return manifest, {
         "model": model,
-        "trains": job.learner.replica in job.dealer.trainers,
+        "trains": job.members.replica in job.dealer.trainers,
         "local_step": job.local_step.state_dict(),
         "mixer": combiner_state,
         "tally": dataclasses.asdict(progress.tally),

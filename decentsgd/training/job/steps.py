@@ -49,12 +49,16 @@ class Steps:
             sent = job.method.combiner.bytes_sent
             with self._timed("compute_s"):
                 self._step(deal, list(batches))
+            job.dealer = (dealer := job.members.redeal()) or job.dealer
             with self._timed("comm_s"), job.method.phase(WAITING):
                 stop_asked = vote.after_step(progress.step, self._wants_review())
                 if job.options.models_time:  # on the clock, since the other ranks take their turns in it
                     job.clock.count_step(progress.step - 1, sent, progress.tally)
             job.console.advance(progress, job.last_step, job.method.take_notes())
             yield stop_asked
+            self._sees_trouble &= not stop_asked  # it was another rank's, which has left
+            if dealer:
+                return
 
     def _at_own_pace(self, pace: Pace) -> Iterator[bool]:
         """Step from one meeting of the ranks to the next, and yield True at each.
@@ -80,7 +84,7 @@ class Steps:
     def _batches(self, epoch: int, start: int, most: int) -> Iterator[tuple[Deal, Iterator[Batch]]]:
         """Some of an epoch's steps, each with its batches, which are loaded as they are asked for."""
         job = self._job
-        dealt = itertools.islice(job.dealer.epoch(epoch, job.learner.replica, start), most)
+        dealt = itertools.islice(job.dealer.epoch(epoch, job.members.replica, start), most)
         deals, for_batches, for_seeds = itertools.tee(dealt, 3)
         examples = job.work.train.batches(
             (batch for deal in for_batches for batch in deal.batches),
@@ -115,7 +119,7 @@ class Steps:
             self.disconnected = str(error)
         except NonFinite as error:
             self._sees_trouble = True
-            if self._job.channel.job_ranks[self._job.channel.rank] in error.ranks:
+            if self._job.members.name in error.ranks:
                 self._health.parameters_failed(
                     (self._progress.step if error.step is None else error.step) + 1
                 )

@@ -19,6 +19,8 @@ class StopVote:
         self._open: Vote | None = None
 
     def after_step(self, step: int, wish: bool) -> bool:
+        if self._channel.size == 1:
+            return wish
         if step % self._period:
             return False
         if self.finish(f"in step {step}"):

@@ -20,6 +20,10 @@ def header(job: Job, name: str, parameters: int) -> str:
     options, work, learner = job.options, job.work, job.learner
     virtual = " virtual" * job.channel.group.in_one_process
     rows = {"method": name, "ranks": f"{job.channel.size}{virtual} on {learner.device.type}"}
+    if options.meet:
+        rows["ranks"] = (
+            f"{len(job.dealer.trainers)} so far at {options.meet}, this one on {learner.device.type}"
+        )
     if options.stages > 1:
         rows["ranks"] += (
             f": {counted(learner.replicas, 'replica')} of {options.stages} stages "
@@ -93,7 +97,7 @@ def evaluation_line(line: Mapping[str, Any], options: Options, headline: str) ->
 
 
 def stop_line(job: Job, reason: str, in_sweep: bool) -> str:
-    flags = "" if in_sweep else f" with --resume --out {job.folder.path}"
+    flags = "" if in_sweep or job.options.meet else f" with --resume --out {job.folder.path}"
     return (
         f"stopped after step {job.progress.step}: {reason}. The checkpoint is saved; to continue, "
         f"repeat the command{flags}"

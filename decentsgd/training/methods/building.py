@@ -125,6 +125,7 @@ def build_method(
     rule: algorithms.Algorithm | None,
     schedule: graph_manager.Schedule | str | None,
     piece_bytes: int | None,
+    make_gossip: Callable[..., QuietGossip] = QuietGossip,
 ) -> Method:
     """Collective. Afterwards all replicas hold the first one's parameters."""
     if rule is None:
@@ -142,7 +143,7 @@ def build_method(
     if any(record[name] is not None for name in ("outer_lr", "outer_momentum", "outer_every")):
         momentum = OUTER.momentum if options.outer_momentum is None else options.outer_momentum
         outer = algorithms.Outer(options.outer_lr or OUTER.lr, momentum, options.outer_every)
-    gossip = QuietGossip(
+    gossip = make_gossip(
         learner.module,
         graph_manager.relabelled(graph, options.rotate, options.seed, directed=graph.is_directed())
         if graph is not None and options.rotate > 1

@@ -6,7 +6,7 @@ from decentsgd.algorithms import RULES
 from decentsgd.errors import InputError
 from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
 from decentsgd.training.methods import BASELINES
-from decentsgd.training.options import asynchronous
+from decentsgd.training.options import asynchronous, meet
 from decentsgd.training.options.declared import Flags
 from decentsgd.training.tasks import TASKS
 
@@ -47,6 +47,8 @@ def without_effect(options: Flags, of_gossip: list[str]) -> dict[str, str]:
         ),
         (baseline, "trace", f"{algorithm}, whose messages decentsgd does not time"),
         (options.steps, "epochs", "with --steps"),
+        (not options.meet, "min_ranks", "without --meet"),
+        (options.meet, "survive", "with --meet, which always goes on without ranks that die"),
         (options.steps and not options.eval_every, "until", "with --steps and no --eval-every"),
         (not options.virtual, _MODELLING, "without --virtual, since real ranks measure their time"),
         (task, task.unused if task else "", f"with --task {options.task}"),
@@ -71,6 +73,7 @@ def without_effect(options: Flags, of_gossip: list[str]) -> dict[str, str]:
 
 def check(options: Flags) -> None:
     staged = options.stages > 1
+    meet.check(options)
     if options.resume and options.out is None:
         raise InputError("--resume needs --out, the folder of the run to continue")
     asynchronous.check(options)

@@ -24,6 +24,7 @@ Train a model on ranks that average with their neighbours:
   mpirun -np 8 python -m decentsgd.train
   torchrun --nproc-per-node 8 -m decentsgd.train
   python -m decentsgd.train --virtual 8
+  python -m decentsgd.train --meet HOST:PORT --steps 10000 --out runs/shared
   python -m decentsgd.train --config experiment.toml
 
 With no flags it trains LeNet-5 on a sample of Fashion-MNIST that ships in the package.
@@ -140,8 +141,8 @@ def parse_experiment(argv: Sequence[str]) -> Experiment:
         if config.report is not None and requests[0].options.out is None:
             raise InputError(f"{path}: [report] needs `out`, the folder of the run")
         return Experiment(requests, None, config.report)
-    if any(request.options.survive or request.rank_logs for request in requests):
-        raise InputError("a sweep cannot go with --survive or --savePath, which are for one run")
+    if any(request.options.survive or request.options.meet or request.rank_logs for request in requests):
+        raise InputError("a sweep cannot go with --survive, --meet or --savePath, which are for one run")
     return Experiment(_distinct(requests), sweep, config.report)
 
 

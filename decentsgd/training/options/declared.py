@@ -345,8 +345,17 @@ class Flags:
         FREE,
     )
     timeout: float = _flag(
-        600.0, "SECONDS", values.positive, "how long to wait for a silent rank", INCIDENTAL
+        600.0, "SECONDS", values.positive, "how long to wait for a silent rank; 30 with --meet", INCIDENTAL
     )
+    meet: str | None = _flag(
+        None,
+        "HOST:PORT",
+        values.text,
+        "join the job at this meeting point, with no launcher; ranks may come and go. It needs --steps and "
+        "--out, and implies --resume",
+        INCIDENTAL,
+    )
+    min_ranks: int = _flag(2, "N", values.count, "the ranks that a job with --meet starts with", INCIDENTAL)
     survive: bool = _switch("carry on when a rank dies; needs Open MPI's mpirun --with-ft ulfm", FREE)
 
     # The options that were asked for, as opposed to left at a default.

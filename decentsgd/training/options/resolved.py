@@ -9,7 +9,7 @@ from typing import Any
 from decentsgd.algorithms import usual_algorithm
 from decentsgd.errors import InputError
 from decentsgd.graph_manager.schedules.link_aware import LINK_AWARE
-from decentsgd.training.options import combinations
+from decentsgd.training.options import combinations, meet
 from decentsgd.training.options.declared import ASSIGNMENTS, FLAGS, GOSSIP, Flags, flag, having
 from decentsgd.training.tasks import TASKS
 
@@ -34,6 +34,7 @@ class Options(Flags):
         if optimizer == "muon":
             defaults["momentum"] = 0.95
         implied = {"schedule": LINK_AWARE} if given.get("comm_seconds") else {}
+        defaults |= meet.DEFAULTS if given.get("meet") else {}
         chosen = {**defaults, **implied, **given}
         of_gossip = (chosen.keys() & having(GOSSIP)) - set(combinations.WITHOUT_A_GRAPH)
         chosen.setdefault(

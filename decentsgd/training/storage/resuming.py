@@ -103,6 +103,11 @@ def identify_inputs(options: Options, graph: nx.Graph | None, fingerprint: str) 
 def check_options(options: Options, found: Checkpoint) -> None:
     """Refuse, by name, the options that would make the rest of the run differ from its beginning."""
     stored, before = found.manifest, _asked_to_change(options, found)
+    if bool(options.meet) != bool(stored.options.get("meet")):
+        raise InputError(
+            f"{options.out} holds a run {'without' if options.meet else 'with'} --meet, whose checkpoints "
+            "are of another kind; repeat the run's own flags, or use another --out"
+        )
     # PowerSGD's memory holds gradients at a period of 1, and parameters at any other.
     retunes = before.keys() <= set(having(Trait.RETUNABLE)) and options.algorithm != "powersgd"
     if before and not (retunes and before.keys() & options.given):  # a flag that is left out may be forgotten
