@@ -166,9 +166,6 @@ class Gossip:
         self._engine = Engine(model, optimizers, nodes, plan, exchange, equal=bool(broadcast))
         self._announce(self.choice if plan.traffic else None, cautions)
         self._survival = Survival(self._engine) if survive and not ranks.elastic else None
-        self._trace = (
-            None if trace is None else tracing.Trace(trace, channel, self._engine.events, not self.steps)
-        )
         self._join: Join | None = None
         self._awaits_loss = self.algorithm.uses_loss
         self._averaged = self._closed = self._warned_of_floor = False
@@ -177,6 +174,9 @@ class Gossip:
             self._membership = membership.Membership(self._engine, ranks, optimizers, carry or {})
             del facts["trace"]
             self._membership.enter(saved, facts | {name: [str(value)] for name, value in self._facts.items()})
+        self._trace = (
+            None if trace is None else tracing.Trace(trace, channel, self._engine.events, not self.steps)
+        )
 
     @property
     def schedule(self) -> Schedule | None:

@@ -7,7 +7,7 @@ import logging
 
 from decentsgd.comm.group import Vote
 from decentsgd.engine.engine import Engine
-from decentsgd.engine.events import Event, MembersChanged
+from decentsgd.engine.events import WAITING, Event, MembersChanged
 from decentsgd.formatting import counted, name_ranks
 
 _CENSUS_STEPS = 8  # a vote on who is alive starts this often, and is read that much later
@@ -25,7 +25,8 @@ class Survival:
         engine, channel = self._engine, self._channel
         if engine.steps % _CENSUS_STEPS == 0:
             if self._census is not None:
-                self._census.result(f"in step {engine.steps}")
+                with engine.events.phase(WAITING):
+                    self._census.result(f"in step {engine.steps}")
             self._census = channel.vote(False)
         if tuple(channel.members) != engine.members:
             engine.set_members(channel.members)

@@ -63,10 +63,10 @@ class Trace:
         if afresh and (channel.is_first or not channel.group.in_one_process):
             self._file.outdate()
         self._offset = _WALL + _clock_correction(channel)
-        self._events = deque[str](maxlen=min(_MOST_EVENTS_A_RANK, _MOST_EVENTS // len(channel.members)))
+        self._events = deque[str](maxlen=_room(channel.members))
         self._changes = deque[str](maxlen=100)  # of members, which outlast the other events
         self._phase = Phase(COMPUTE, timing.now())
-        self._enter()
+        self._take_name()
         events.listeners.append(self._note)
 
     @property
@@ -85,13 +85,15 @@ class Trace:
             self._members(event)
         else:
             return
-        self._file.is_stale |= self.has_begun
+        if self.has_begun:  # by now a newcomer has its number
+            self._file.touch(self._rank, self)
         if isinstance(event, Phase) and event.failed:  # the launcher may be about to kill this process
             self._file.refresh()
 
     def collect(self) -> None:
         """Write all live ranks' lines on the first rank's disk. Collective."""
         channel = self._channel
+        self._note(Phase(self._phase.name, timing.now()))  # ends the span that is open
         mine = zlib.compress(self.line().encode(), 1)
         lines = channel.gather(mine, "to write the trace", channel.patience)
         if channel.is_first and self.has_begun:
@@ -114,12 +116,11 @@ class Trace:
             texts.append(f'{{{training},"ph":"B","name":"{phase}","ts":{self._us(since)}}}')
         return ",".join(texts)
 
-    def _enter(self) -> None:
+    def _take_name(self) -> None:
         """Perfetto takes the numbers for Linux's, where 0 is special and no two threads have the same."""
         self._rank = self._channel.job_ranks[self._channel.rank]
         process = _FIRST_PROCESS + self._rank
         self._tracks = [f'"pid":{process},"tid":{10 * process + track}' for track in (_TRAINING, _EXCHANGES)]
-        self._file.enter(self._rank, self)
 
     def _exchange(self, exchange: Exchanged) -> None:
         since, step = exchange.began, f'"step":{exchange.step}'
@@ -132,11 +133,12 @@ class Trace:
 
     def _members(self, change: MembersChanged) -> None:
         names = self._channel.job_ranks
-        if names[self._channel.rank] != self._rank:  # it was dropped, and has come back as a newcomer
+        if names[self._channel.rank] != self._rank:  # a newcomer, or a rank that was dropped and is back
             self._file.leave(self._rank, self)
             self._events.clear()
             self._changes.clear()
-            self._enter()
+            self._take_name()
+        self._events = deque(self._events, _room(change.now))
         facts = {
             "step": change.step,
             "left": str([names[rank] for rank in change.before if rank not in change.now]),
@@ -156,6 +158,10 @@ class Trace:
 
     def _us(self, seconds: float) -> int:
         return round((seconds + self._offset) * 1e6)
+
+
+def _room(members: Sequence[int]) -> int:
+    return min(_MOST_EVENTS_A_RANK, _MOST_EVENTS // len(members))
 
 
 def _clock_correction(channel: Agreement) -> float:
@@ -179,11 +185,12 @@ class _File:
 
     def outdate(self) -> None:
         """The next write drops what is there now, and any Gossip that has run here and was never closed."""
-        self._traces = {rank: trace for rank, trace in self._traces.items() if not trace.has_begun}
+        self._traces = {}
         self._outdated = set(map(hash, self._read()))
 
-    def enter(self, rank: int, trace: Trace) -> None:
-        self._traces[rank] = trace
+    def touch(self, rank: int, trace: Trace) -> None:
+        """That rank has news."""
+        self._traces[rank], self.is_stale = trace, True
         if self._writer is None:
             self._writer = threading.Thread(target=self._keep_fresh, name="decentsgd trace", daemon=True)
             self._writer.start()

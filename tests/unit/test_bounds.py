@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from decentsgd.training.job.bounds import Bound, Usage, advice, explain, judge, padded
+from decentsgd.training.job.bounds import Bound, Usage, advice, explain, judge, judge_alone, padded
 from decentsgd.training.options.resolved import Options
 
 MEAN = Options(algorithm="mean", traffic=0.01)
@@ -41,6 +41,13 @@ def test_under_overlap_latency_is_weighed_against_whole_transfers_and_not_the_pa
     assert judge(dict.fromkeys((0, 1), Usage(6, 0, 4, transfer=10, latency=3))).kind == "link"
 
 
+def test_a_rank_that_knows_only_its_own_times_does_not_choose_between_a_peer_and_the_network():
+    slow, waits = waiting(1, 7).values()
+    assert str(judge_alone(slow, 3)) == "compute"
+    assert str(judge_alone(waits, 3)) == "the network or rank 3"
+    assert str(judge_alone(waits, -1)) == "the network or another rank"
+
+
 def test_ranks_that_waited_between_steps_still_show_the_slow_one():
     usages = padded({4: Usage(3, 0, 0.1), 9: Usage(10, 0, 0.1)})
     assert judge(usages) == Bound("rank", pytest.approx(7.1 / 10.1), 0, (9,))
@@ -53,6 +60,7 @@ def test_ranks_that_waited_between_steps_still_show_the_slow_one():
         (Bound("compute", 0.1, 0.5), ["--traffic"]),
         (Bound("cores", 0.5, 0), []),
         (Bound("rank", 0.5, 0, (1,)), ["--async"]),
+        (Bound("others", 0.5, 0, (1,)), ["--overlap", "--traffic"]),
         (Bound("link", 0.5, 0), ["--overlap", "--traffic"]),
         (Bound("latency", 0.5, 0), ["--overlap", "--traffic"]),
     ],

@@ -101,7 +101,8 @@ class Replica:
         """
         disagreement = self.gossip.disagreement(exact=False)
         own = {"bytes_sent": self.gossip.bytes_sent + self.requests.bytes_sent, "disagreement": disagreement}
-        return own | by_rank(self.channel.gather(self.gossip.stats(), "while logging"))
+        rank = self.gossip.alive[self.gossip.shard[0]]
+        return own | by_rank(dict(self.gossip.gather((rank, self.gossip.stats()))))
 
     @contextmanager
     def mean(self) -> Iterator[None]:

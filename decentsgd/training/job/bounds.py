@@ -30,16 +30,18 @@ class Usage(NamedTuple):
 
 
 class Bound(NamedTuple):
-    kind: Literal["compute", "cores", "rank", "link", "latency", "meetings"]
+    kind: Literal["compute", "cores", "rank", "link", "latency", "meetings", "others"]
     #: The shares of the steps' time. Slow ranks are left out of them.
     waiting: float
     encoding: float
-    #: Those that compute slowly.
+    #: Those that compute slowly, or that may.
     ranks: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         if self.kind == "rank":
             return name_ranks(self.ranks)
+        if self.kind == "others":
+            return f"the network or {name_ranks(self.ranks) if self.ranks else 'another rank'}"
         return {"cores": "compute", "link": "the link", "meetings": "the ranks' meetings"}.get(
             self.kind, self.kind
         )
@@ -73,6 +75,14 @@ def judge(usages: Mapping[int, Usage], crowded: bool = False, in_step: bool = Tr
     return Bound("link", waiting, encoding)
 
 
+def judge_alone(usage: Usage, slowest_peer: int) -> Bound:
+    """At a meeting point a rank knows only its own times, in which a slow peer looks like a slow network."""
+    waiting, encoding = usage.share(usage.waiting), usage.share(usage.encoding)
+    if waiting <= MUCH:
+        return Bound("compute", waiting, encoding)
+    return Bound("others", waiting, encoding, (slowest_peer,) if slowest_peer >= 0 else ())
+
+
 def explain(bound: Bound, options: Options, supported: Collection[str], latency_s: float) -> str:
     """`supported` are the options of Gossip that the run's rule takes."""
     waited = f"{bound.waiting:.0%} of the steps' time went to waiting for other ranks"
@@ -90,6 +100,11 @@ def explain(bound: Bound, options: Options, supported: Collection[str], latency_
         why = (
             f"the others spent {bound.waiting:.0%} of their time waiting for {it} to compute, so sending "
             f"less would help little. Speed up or replace {it}, or try --async, where no rank waits."
+        )
+    elif bound.kind == "others":
+        why = (
+            f"{waited}. If another machine says that it is bound by compute, it holds the rest up; speed it "
+            f"up or stop it. If none does, try {advice(options, supported, fewer_bits=True)}."
         )
     elif bound.kind == "latency":
         why = (

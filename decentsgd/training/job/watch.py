@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from typing import NamedTuple
 
@@ -39,8 +40,10 @@ class Watch:
         self._job, self._gossip = job, job.method.gossip
         # Virtual ranks take turns, and the ranks of one site or pipeline have no other to wait for.
         nodes = self._gossip.node_count if self._gossip else job.learner.replicas
-        self._judges = nodes > 1 and job.channel.size > 1 and not job.channel.group.in_one_process
-        self._latency_s, self._crowded = (self._ping(), self._is_crowded()) if self._judges else (0.0, False)
+        self._judges = nodes > 1 and not job.channel.group.in_one_process
+        pings = self._judges and job.channel.size > 1
+        self._latency_s, self._crowded = (self._ping(), self._is_crowded()) if pings else (0.0, False)
+        self._on_mpi = isinstance(job.channel.group, MpiGroup)
         self._first_step, self._earlier = job.progress.step, self._tallied()
         self._transfer_s, self._trips, self._before = 0.0, 0, Usage(0, 0, 0)
         self._next_look = time.monotonic() + FIRST_LOOK_S
@@ -61,9 +64,10 @@ class Watch:
             return
         usage, channel = self._usage(), job.channel
         trains = job.learner.replica in job.dealer.trainers
-        mine = _Seen(
-            channel.job_ranks[channel.rank], trains, usage, usage.since(self._before), self._stats(usage)
-        )
+        rank = channel.job_ranks[channel.rank]
+        if self._gossip and channel.group.elastic:  # the channel then holds this process alone
+            rank = self._gossip.alive[self._gossip.shard[0]]
+        mine = _Seen(rank, trains, usage, usage.since(self._before), self._stats(usage))
         seen = condensed(channel, mine, lambda each: list(each.values()), what)
         if self._judges:
             self._overall = self._judge(seen, "usage")
@@ -81,6 +85,8 @@ class Watch:
         return [bounds.explain(self._overall, self._job.options, supported, self._latency_s)]
 
     def _judge(self, seen: list[_Seen], which: str) -> Bound:
+        if self._job.channel.group.elastic:
+            return bounds.judge_alone(getattr(seen[0], which), int(seen[0].stats["slowest_peer"]))
         usages = self._usages([each for each in seen if each.trains], which)
         return bounds.judge(usages, self._crowded, in_step=not self._job.options.asynchronous)
 
@@ -108,12 +114,8 @@ class Watch:
         job = self._job
         compute, stood = (now - then for now, then in zip(self._tallied(), self._earlier, strict=True))
         if self._gossip is None:
-            hops = (
-                2 * (job.channel.size - 1) if job.options.algorithm == "ddp" else 2
-            )  # DDP goes round a ring
-            return Usage(
-                compute, 0, stood, stood, self._latency_s * hops * (job.progress.step - self._first_step)
-            )
+            trips = self._trips_of_baseline() * (job.progress.step - self._first_step)
+            return Usage(compute, 0, stood, stood, self._latency_s * trips)
         counters = self._gossip.counters
         if job.channel.group.in_one_process:  # the tally counts the other ranks' turns
             stood = counters.wait_seconds
@@ -126,18 +128,22 @@ class Watch:
     def _tallied(self) -> tuple[float, float]:
         """This rank's seconds of compute and of standing still, in the whole run."""
         progress = self._job.progress
-        lines = [
-            line for line in (*progress.own_history, vars(progress.tally)) if line["comm_s"] >= 0
-        ]  # not NaN
+        lines = [*progress.own_history, vars(progress.tally)]
+        lines = [line for line in lines if not math.isnan(line["comm_s"])]
         return sum(line["compute_s"] for line in lines), sum(line["comm_s"] for line in lines)
 
     def _count(self, event: Event) -> None:
         if isinstance(event, Exchanged):
             self._transfer_s += sum(wait.ended - wait.began for wait in event.waits)
             is_long = event.bytes >= _EAGER_BYTES * max(1, event.peers * event.trips)
-            self._trips += event.trips * (
-                3 if is_long and isinstance(self._job.channel.group, MpiGroup) else 1
-            )
+            self._trips += event.trips * (3 if is_long and self._on_mpi else 1)
+
+    def _trips_of_baseline(self) -> int:
+        """DDP goes twice round a ring in a step. gloo awaits a go-ahead at each hop, unlike MPI's ping."""
+        job = self._job
+        if job.options.algorithm != "ddp":
+            return 2
+        return 2 * (job.channel.size - 1) * (2 if self._on_mpi and job.learner.device.type == "cpu" else 1)
 
     def _ping(self) -> float:
         """The seconds that one byte takes to the farthest rank. The first round only waits for all."""

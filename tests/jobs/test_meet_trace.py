@@ -1,0 +1,33 @@
+"""`trace` and `stats` in a job whose members change."""
+
+import json
+import time
+
+import pytest
+
+from decentsgd.algorithms import Mean
+from decentsgd.comm.elastic import arbiter
+from meeting import Job, Point, until
+
+pytestmark = pytest.mark.any_mpi
+
+
+def test_the_trace_keeps_a_rank_that_died_and_all_name_a_slow_newcomer(tmp_path, monkeypatch):
+    monkeypatch.setattr(arbiter, "START_S", 0)
+    job = Job(point := Point(), algorithm=Mean(period=2), trace=(path := tmp_path / "trace.json"))
+    try:
+        first, second, dead = job.start(3)
+        dead.kill()
+        job.await_members(first, second)
+        job.await_members(first, second, slow := job.add())
+        slow.hook = lambda: time.sleep(0.2)
+        until(lambda: {rank.gossip.stats()["slowest_peer"] for rank in (first, second)} == {3})
+        job.finish(first, second, slow)
+    finally:
+        job.abort()
+        point.stop()
+    events = json.loads(path.read_text())["traceEvents"]
+    names = {event["args"]["name"]: event["pid"] for event in events if event["name"] == "process_name"}
+    assert sorted(names) == ["rank 0", "rank 1", "rank 2", "rank 3"]
+    *_, death, arrival = (e["args"] for e in events if e["ph"] == "i" and e["pid"] == names["rank 0"])
+    assert death["left"] in ("[1]", "[2]") and arrival["joined"] == "[3]"
