@@ -80,6 +80,11 @@ class Data:
         windows = f"{len(self.train)} + {len(self.test)} examples of {self.shape[0]} tokens"
         return f"{windows} with text checksum {self.text_checksum:08x}"
 
+    @property
+    def in_common(self) -> str:
+        """The part of the fingerprint that machines at a meeting point must share."""
+        return self.fingerprint
+
 
 def label_fingerprint(train: Labels, test: Labels) -> str:
     checksum = zlib.crc32(train.tobytes() + test.tobytes())

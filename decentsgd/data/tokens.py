@@ -129,6 +129,12 @@ class TokenData(Data):
         windows = f"{self.train.total} + {len(self.test)} examples of {self.shape[0]} tokens"
         return f"{windows} from a vocabulary of {self.classes}, with checksum {self.text_checksum:08x}"
 
+    @property
+    def in_common(self) -> str:
+        """Machines that come and go may bring any training files."""
+        tokens = next(self.test.batches([range(len(self.test))]))[0].numpy()
+        return f"a vocabulary of {self.classes} and test tokens with checksum {zlib.crc32(tokens.data):08x}"
+
 
 class TokenWindows(OnDemand):
     """The windows that tile this rank's files. A batch is (tokens, their successors).

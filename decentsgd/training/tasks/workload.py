@@ -50,6 +50,11 @@ class Workload:
     #: By the replicas that train. Virtual ranks share a workload, so only the first of them has to deal.
     dealers: dict[Sequence[int], Any] = field(default_factory=dict)
 
+    @property
+    def in_common(self) -> str:
+        """What machines at a meeting point must share of their data."""
+        return self.task.data.in_common if isinstance(self.task, BuiltIn) else self.fingerprint
+
     def example(self) -> tuple[Any, Any]:
         return next(self.train.batches([[0, len(self.train) - 1]]))
 
