@@ -1,16 +1,19 @@
-"""Fine-tuning distilgpt2 on the text sample: GossipTrainer beside Trainer with DDP, on the same batches.
+"""Fine-tuning distilgpt2: GossipTrainer beside Trainer with DDP, on the same batches.
 
     mpirun -np 2 python -m benchmarks.quality.finetune
 
-It prints the share of DDP's gain in held-out loss that gossip reaches, and the bytes. The model is
-downloaded. The defaults take about a quarter of an hour of CPU time.
+Half the ranks read speeches and half Python code, so that they have something to tell each other. It prints
+the held-out loss on both, and the bytes. The model is downloaded.
+The defaults take about a quarter of an hour of CPU time.
 """
 
 import argparse
 import gc
 import gzip
 import tempfile
+from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,24 +22,38 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 import decentsgd
 from benchmarks.common.reporting import table
+from benchmarks.quality.trials import library_text
 from decentsgd.integrations.transformers import GossipTrainer
 
 Windows = list[dict[str, torch.Tensor]]
+TEXTS = ["speeches", "library"]
+_BYTES = 500_000  # of each text
 
 
-def windows(given: argparse.Namespace) -> tuple[Windows, Windows]:
-    """Windows of tokens to train on, and an even choice from the tenth of the text that is held out."""
-    text = gzip.decompress((files("decentsgd.data") / "sample/state-of-the-union.txt.gz").read_bytes())
-    tokens = AutoTokenizer.from_pretrained(given.model)(text.decode(), verbose=False).input_ids
-    rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).unfold(0, *[given.length] * 2)]
+@cache
+def windows(model: str, text: str, length: int) -> tuple[Windows, Windows]:
+    """Windows of tokens to train on, and the tenth of them that is held out."""
+    if text == "speeches":
+        raw = gzip.decompress((files("decentsgd.data") / "sample/state-of-the-union.txt.gz").read_bytes())
+    else:
+        raw = Path(library_text()).read_bytes()
+    tokens = AutoTokenizer.from_pretrained(model)(
+        raw[:_BYTES].decode(errors="ignore"), verbose=False
+    ).input_ids
+    rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).unfold(0, length, length)]
     # In runs of 20 windows, so that few held-out ones continue a sentence that was trained on.
-    is_out = [
-        k >= len(rows) * 9 // 10 if given.split == "end" else k // 20 % 10 == 9 for k in range(len(rows))
-    ]
-    train, rest = (
-        [row for row, out in zip(rows, is_out, strict=True) if out == side] for side in (False, True)
+    train, held_out = (
+        [row for k, row in enumerate(rows) if (k // 20 % 10 == 9) == out] for out in (False, True)
     )
-    return train, rest[:: max(1, len(rest) // given.held_out)][: given.held_out]
+    return train, held_out
+
+
+def data_sets(given: argparse.Namespace) -> tuple[Windows, Windows]:
+    """This rank's text, cut to the shortest one's length, and an even choice from what all texts hold out."""
+    trains, rests = zip(*(windows(given.model, text, given.length) for text in given.texts), strict=True)
+    each = given.held_out // len(rests)
+    held_out = [row for rest in rests for row in rest[:: max(1, len(rest) // each)][:each]]
+    return trains[decentsgd.init().rank % len(trains)][: min(map(len, trains))], held_out
 
 
 def trainer(given: argparse.Namespace, out: str, kind: type[Trainer], **more: Any) -> Trainer:
@@ -52,7 +69,7 @@ def trainer(given: argparse.Namespace, out: str, kind: type[Trainer], **more: An
         disable_tqdm=True,
         use_cpu=not torch.cuda.is_available(),
     )
-    train, held_out = windows(given)
+    train, held_out = data_sets(given)
     model = AutoModelForCausalLM.from_pretrained(given.model)
     if given.lora:
         torch.manual_seed(given.seed)
@@ -73,7 +90,7 @@ def main(given: argparse.Namespace, out: str) -> None:
     ring = given.steps * 8 * (world.size - 1) / world.size * ddp.get_num_trainable_parameters()
     lines = [("no training", before, 0), ("Trainer with DDP", best, ring)]
     del ddp
-    settings = {f"traffic={traffic:g}": {"traffic": traffic} for traffic in given.traffic}
+    settings = {f"traffic={traffic:g}": {"traffic": traffic, "overlap": True} for traffic in given.traffic}
     for name, options in (settings | {"the final average alone": {"budget": 0}}).items():
         gc.collect()
         ours = trainer(given, out, GossipTrainer, gossip=options)
@@ -111,12 +128,7 @@ if __name__ == "__main__":
     parser.add_argument("--batch", type=int, default=2, help="windows a rank and step")
     parser.add_argument("--length", type=int, default=64, help="tokens a window")
     parser.add_argument("--held-out", type=int, default=128, help="windows")
-    parser.add_argument(
-        "--split",
-        choices=["spread", "end"],
-        default="spread",
-        help="hold out passages from all over the text, or its end, which is of a later time than the rest",
-    )
+    parser.add_argument("--texts", nargs="+", choices=TEXTS, default=TEXTS, help="dealt to the ranks in turn")
     parser.add_argument("--lr", type=float, default=5e-5, help="by default, Trainer's own")
     parser.add_argument("--seed", type=int, default=42)
     with tempfile.TemporaryDirectory() as folder:

@@ -42,11 +42,11 @@ class Work:
 _GPT = Work("gpt", "text-sample", 1000, 4, 0.003)
 WORKS = {
     "speeches": _GPT,
-    "library": Work("gpt", "library", 2000, 4, 0.004),
-    "gpt-wide": Work("gpt-wide", "library", 1000, 4, 0.001, 0.01),
+    "library": Work("gpt", "library", 1000, 4, 0.004),
+    "gpt-wide": Work("gpt-wide", "library", 300, 1, 0.001, 0.01),
     "2-ranks": replace(_GPT, ranks=2, batch=16),
     "32-ranks": replace(_GPT, ranks=32, batch=1),
-    "recurrent": Work("benchmarks.quality.models:Recurrent", "text-sample", 1000, 4, 0.02),
+    "recurrent": Work("benchmarks.quality.models:Recurrent", "text-sample", 500, 4, 0.02),
     "convolutional": Work(
         "benchmarks.quality.models:convolutional", "fashion-mnist", 1000, 32, 0.1, sgd=True
     ),

@@ -32,7 +32,9 @@ WORKS = {
     ),
     "iid": replace(_IMAGES, title="IID images, test accuracy in %", flags=_IMAGE_FLAGS),
 }
-WORKS |= {f"{n}-ranks": replace(_IMAGES, title=f"skewed images, {n} ranks", ranks=n) for n in (2, 32, 128)}
+for _ranks, _steps in (2, 1400), (32, 400), (128, 200):
+    _flags = _SKEWED.replace("1400", str(_steps))
+    WORKS[f"{_ranks}-ranks"] = Work(f"skewed images, {_ranks} ranks", _flags, "test_acc", 0.06, 32, _ranks)
 
 DDP, OURS = "DDP", "decentsgd"
 METHODS = {
@@ -48,6 +50,9 @@ METHODS = {
     "PowerSGD": "--algorithm powersgd",
 }
 ON_COMPLETE_GRAPH = tuple(METHODS)
+_STREAMED = ", streamed"
+for _peer in ("4-bit DiLoCo", "SparseLoCo", "PowerSGD"):
+    METHODS[_peer + _STREAMED] = f"{METHODS[_peer]} --overlap"
 for _graph in ("ring", "graph0"):
     METHODS[f"gossip on {_graph}"] = f"--overlap --graph {_graph}"
     METHODS[f"tree on {_graph}"] = f"--overlap --algorithm mean --algorithm-option graph={_graph}"
@@ -78,7 +83,9 @@ _BEST["library"] = {method: [(1, own) for _, own in both] for method, both in _B
 
 def setting(work: str, method: str, traffic: float) -> Setting:
     """The one that was tuned at the nearer share."""
-    return _BEST.get(work, _BEST["images"]).get(method, [(1, {})] * 2)[traffic < 0.005]
+    return _BEST.get(work, _BEST["images"]).get(method.removesuffix(_STREAMED), [(1, {})] * 2)[
+        traffic < 0.005
+    ]
 
 
 def flags_for(name: str, method: str, traffic: float, rate: float = 1.0) -> str:
