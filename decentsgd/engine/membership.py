@@ -76,7 +76,7 @@ class Membership:
         self._presence = Presence(settings._replace(timeout=min(settings.timeout, max(1.0, lane.timeout))))
         #: The ranks that take the next step, and this one's number.
         self.members, self.rank = (0,), 0
-        self._origin = ""  # the job that this rank's state comes from
+        self._origin = ""  # the job and the epoch that this rank's state comes from
         self._awaits_seat = False
         self._givings: dict[int, Giving] = {}
         self._admitted: list[int] = []  # until they have seats
@@ -125,6 +125,7 @@ class Membership:
     def after_step(self) -> None:
         attempt, steps = self._attempt, self._engine.steps
         attempt.member.steps, attempt.active = steps, time.monotonic()
+        self._note_origin()
         if attempt.member.end is None:
             self._give()
             if steps >= self._last_census[0] + self._interval:
@@ -139,10 +140,10 @@ class Membership:
         size = sum(each.nbytes for each in engine.model.module.parameters())
         while True:
             self._stand_alone()
-            self._attempt, job = self._presence.apply(self._facts, self._origin, engine.steps, size)
+            self._attempt = self._presence.apply(self._facts, self._origin, engine.steps, size)
             member = self._attempt.member
             if member.rank == 0:
-                self._origin = job
+                self._note_origin()
                 return self._start_job()
             fetching = Fetching(engine, self._belongings, self._attempt)
             try:
@@ -151,9 +152,15 @@ class Membership:
             except GiverLost:
                 self._presence.settle()
             finally:
-                self._origin = job if fetching.has_copy else self._origin
+                if fetching.has_copy:
+                    self._note_origin()
         self._awaits_seat, self.rank, member.steps = True, member.rank, engine.steps
         self._say(f"this is rank {self.rank}, which has joined")
+
+    def _note_origin(self) -> None:
+        view = self._attempt.member.view
+        assert view is not None
+        self._origin = view.origin
 
     def _stand_alone(self) -> None:
         self._engine.model.loop.wait()

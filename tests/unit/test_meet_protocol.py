@@ -237,7 +237,7 @@ class Machine:
         member = self.member
         yield lambda: member.view
         if member.rank == 0:
-            self.members, self.origin = [0], member.view.job
+            self.members, self.origin = [0], member.view.origin
         elif not (yield from self._catch_up(member.entries[member.rank].giver)):
             return
         member.begin_training()
@@ -277,7 +277,7 @@ class Machine:
                     self.members, self.votes = seat.members, list(seat.votes)
                 return bool(seat)
             if kind == "copy":
-                (self.steps, self.theta), self.origin = content, member.view.job
+                (self.steps, self.theta), self.origin = content, member.view.origin
                 yield from self._pause(2)
                 yield lambda: not member.lost and self.links.keys() >= member.heard.keys()
                 self._send(giver, ("ready", True))
@@ -304,6 +304,7 @@ class Machine:
         self.sim.models[member.view.job, self.steps].setdefault(self.theta, member.hello.token)
         parts = [heard[rank][2] for rank in members]
         self.steps, self.theta, self.run = self.steps + 1, hash((self.theta, *parts)), self.run + 1
+        self.origin = member.view.origin
         member.steps, self.disk = self.steps, (self.steps, self.theta, self.origin)
         for rank in self.learners:
             self._send(rank, ("state", ("meeting", *parts)))
@@ -439,3 +440,20 @@ def test_the_newest_checkpoint_wins_even_if_it_comes_late():
     sim.run(40, until=sim.is_whole)
     assert sim.is_whole() and list(sim.models[newest.member.view.job, 1000]) == [42]
     assert min(machine.steps for machine in sim.machines) > 1000
+
+
+def test_a_rank_that_was_left_behind_does_not_take_the_job_back_after_the_meeting_point_is_restarted():
+    sim = whole(2)
+    ahead, behind = sim.machines
+    sim.cut_off([behind.index])
+    sim.run(120)
+    ahead.kill()
+    sim.kill_point(quietly=False)
+    sim.cuts.clear()
+    sim.start_point()
+    assert steps_taken(sim, 10)[behind.index] > 0
+    saved = ahead.steps
+    assert behind.steps < saved - 200
+    ahead.start()
+    sim.run(40, until=sim.is_whole)
+    assert sim.is_whole() and behind.steps > saved

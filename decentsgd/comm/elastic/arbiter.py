@@ -44,6 +44,9 @@ class Arbiter:
         self._epoch, self._now, self._since = born, now, now
         self._sure = True  # that no rank of the view knows a later one
         self._finished: set[str] = set()
+        # The epochs that the job has come through. A rank from one of these is at most a few steps ahead.
+        # One from any other may hold progress that the job lacks, even if the job's name is the same.
+        self._origins: set[str] = set()
         self._notice = ""
 
     def advance(self, now: float) -> None:
@@ -105,6 +108,7 @@ class Arbiter:
         later = view.job == self.view.job and view[1:3] > self.view[1:3]
         if self.view is _NO_VIEW or (later and not self._sure):
             self.view, self._sure, self._epoch = view, False, max(self._epoch, view.epoch)
+            self._origins.add(view.origin)
             for entry in view.entries:
                 self._ranks.setdefault(entry.token, _Rank(self._now)).spent = True
 
@@ -179,12 +183,13 @@ class Arbiter:
                 self._tell(token, m.Waiting(len(waiting)))
         elif not live or (
             givers
-            and waiting[newest].origin != self.view.job
+            and waiting[newest].origin not in self._origins
             and steps[newest] > max(rank.report.steps for rank in live.values())
         ):
             self._say(f"a job starts from step {steps[newest]}")
             for entry in self.view.entries:
                 self._dismiss(entry.token, m.DROPPED, f"the job has started anew from step {steps[newest]}")
+            self._origins.clear()
             self._issue(View(newest, 0, 0, [], [], []))
             self._add([waiting.pop(newest), *waiting.values()], [0])
         elif givers:
@@ -204,6 +209,7 @@ class Arbiter:
     def _issue(self, view: View) -> None:
         self._epoch += 1
         self.view, self._sure, self._notice = view._replace(epoch=self._epoch), True, ""
+        self._origins.add(self.view.origin)
 
     def _members(self) -> dict[int, _Rank]:
         return {entry.rank: self._ranks[entry.token] for entry in self.view.entries}

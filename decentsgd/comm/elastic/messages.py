@@ -55,6 +55,11 @@ class View(NamedTuple):
     losses: list[Loss]
     outcomes: list[Outcome]
 
+    @property
+    def origin(self) -> str:
+        """Names the job and the epoch. A rank's state, also a saved one, keeps that of its last view."""
+        return f"{self.job} {self.epoch}"
+
 
 class Hello(NamedTuple):
     """A rank's first message to the meeting point. Without a host, it is the one that the message is from."""
@@ -66,7 +71,7 @@ class Hello(NamedTuple):
     timeout: float
     #: What must be equal on all ranks.
     facts: dict[str, list[str]]
-    #: The job that this rank's state comes from, and the one that this process was last in.
+    #: The `View.origin` of this rank's state, and the job that this process was last in.
     origin: str
     was_in: str
 

@@ -42,10 +42,8 @@ class Presence:
             raise
         self._has_trained = True
 
-    def apply(
-        self, facts: dict[str, list[str]], origin: str, steps: int, model_bytes: int
-    ) -> tuple[Attempt, str]:
-        """Returns once this rank is in a job's view, with that job's name."""
+    def apply(self, facts: dict[str, list[str]], origin: str, steps: int, model_bytes: int) -> Attempt:
+        """Returns once the meeting point has put this rank in a job's view."""
         while True:
             settings = self._settings
             hello = m.Hello("", "", 0, settings.min_ranks, settings.timeout, facts, origin, self._was_in)
@@ -56,7 +54,7 @@ class Presence:
             self._await_view(attempt)
             if attempt.member.view is not None:
                 self._was_in = attempt.member.view.job
-                return attempt, self._was_in
+                return attempt
             self.settle()
 
     def settle(self) -> None:
