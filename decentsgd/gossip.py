@@ -266,7 +266,7 @@ class Gossip:
 
     def average(self) -> None:
         """Finish, then leave one model on every rank: the exact mean. All ranks call it."""
-        engine = self._open_for_all("average")
+        engine = self._open_to_average("average")
         engine.finish()
         engine.exchange.checks.update(wait=True)
         engine.exchange.checks.not_finite.clear()  # the average names such a rank on all ranks
@@ -283,7 +283,7 @@ class Gossip:
 
         All ranks enter it. With `keep_writes`, the parameters and buffers that the block changes stay so.
         """
-        engine = self._open_for_all("averaged")
+        engine = self._open_to_average("averaged")
         with engine.model.current():  # taking in a new layout changes the model for good, so it comes first
             pass
         mean = averaging.averaged(
@@ -402,6 +402,12 @@ class Gossip:
     def _open_for_all(self, call: str, reading: bool = False) -> Engine:
         self._refuse_in_join(call)
         return self._open(reading)
+
+    def _open_to_average(self, call: str) -> Engine:
+        engine = self._open_for_all(call)
+        if self._membership is not None:
+            self._membership.before_average()
+        return engine
 
     def _refuse_in_join(self, call: str) -> None:
         if self._join is not None:

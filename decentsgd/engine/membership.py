@@ -135,6 +135,13 @@ class Membership:
                 self._presence.settle()
                 self._join()
 
+    def before_average(self) -> None:
+        """A newcomer without a seat averages alone. If the job ends here, it must not keep that model."""
+        if self._awaits_seat and not self._await_seat():
+            member = self._attempt.member
+            if member.causes.get(member.entries[member.rank].giver) == messages.FINISHED:
+                self._presence.exit_too_late()
+
     def _join(self) -> None:
         engine = self._engine
         size = sum(each.nbytes for each in engine.model.module.parameters())
@@ -247,11 +254,14 @@ class Membership:
         self._follow_meetings()
         self._sit(seat)
 
+    def _await_seat(self) -> Seat | bool:
+        attempt = self._attempt
+        return attempt.until(attempt.member.seat, list, "for the others to take their step", PATIENCE_S)
+
     def _take_seat(self) -> None:
-        attempt, self._awaits_seat = self._attempt, False
-        seat = attempt.until(attempt.member.seat, list, "for the others to take their step", PATIENCE_S)
+        self._awaits_seat, seat = False, self._await_seat()
         if not isinstance(seat, Seat):  # it takes this step alone, and then joins again
-            attempt.leave(messages.LEFT)
+            self._attempt.leave(messages.LEFT)
             seat = self._lone_seat()
         self._sit(seat)
 

@@ -188,6 +188,33 @@ def test_a_newcomer_learns_that_the_job_has_finished(new_job):
     assert isinstance(left, decentsgd.Left) and left.code == 0
 
 
+def test_a_newcomer_that_is_welcomed_after_the_last_step_keeps_no_model_of_its_own(new_job):
+    job = new_job(min_ranks=1, algorithm=Mean(period=1000))
+    (first,) = job.start(1)
+
+    def end(rank):
+        if len(rank.gossip.alive) == 2:
+            rank.gossip.average()
+            rank.gossip.close()
+            raise StopIteration
+
+    first.hook = lambda: end(first)
+    newcomer = job.add(hook=lambda: end(newcomer))
+    assert isinstance(first.wait(), StopIteration)
+    assert isinstance(left := newcomer.wait(), decentsgd.Left) and left.code == 0
+
+
+def test_a_rank_that_has_left_frees_its_port_though_a_peer_does_not_hang_up(new_job):
+    job = new_job(algorithm=LocalSGD(period=2))
+    first, second = job.start(2)
+    attempt = second.attempt
+    with first.attempt.changed:  # which freezes its network thread
+        attempt.leave("left")
+        until(lambda: not attempt._server.is_serving())
+        assert attempt.thread.is_alive()
+    job.await_members(first, second)
+
+
 def test_a_newcomer_that_cannot_reach_a_member_names_its_address(new_job, monkeypatch):
     job = new_job(min_ranks=1, algorithm=LocalSGD(period=2))
     (first,) = job.start(1)

@@ -119,6 +119,8 @@ class Network:
             with self.acting() as member:
                 if member.end is None:
                     member.beat(time.monotonic() - self.active)
+                elif self._server is not None:  # the next attempt may need the same port
+                    self._server.close()
                 for rank, peer in self.peers.items():
                     if peer.link and rank not in member.heard:
                         peer.link.close()

@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from decentsgd.comm.elastic import messages as m
 from decentsgd.comm.elastic.access import OWN_ADDRESS, Address
@@ -68,8 +69,7 @@ class Presence:
         if member.end.kind == m.REFUSED:
             raise InputError(f"this rank cannot join the job at {self._settings.point}: {member.end.reason}")
         if member.end.kind == m.FINISHED:
-            _log.warning("the job has finished without this rank")
-            raise Left(0)
+            self.exit_too_late()
         reason = member.end.reason if member.end.kind == m.DROPPED else "the rank that served it has gone"
         strangers = [member.entries[rank] for rank in member.lost if not attempt.peers[rank].answered]
         if strangers and reason.endswith(m.CUT_OFF):
@@ -81,6 +81,11 @@ class Presence:
             if not self._has_trained:
                 raise PeerTimeout(f"this rank cannot join the job: {reason}")
         _log.warning(f"rank {member.rank} is out of the job, since {reason}; it joins again")
+
+    def exit_too_late(self) -> NoReturn:
+        self.leave(m.LEFT, in_haste=True)
+        _log.warning("the job has finished without this rank")
+        raise Left(0)
 
     def heed_sigterm(self) -> None:
         if self._terminated:
