@@ -134,6 +134,9 @@ class Job:
         self._ranks.append(Rank(self.folder, program, *arguments))
         return self._ranks[-1]
 
+    def kill_point(self):
+        self._point.kill()
+
     def hurry(self):
         (self.folder / "hurry").touch()
 

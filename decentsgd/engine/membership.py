@@ -10,7 +10,7 @@ alongside the others, and get their seats only when all exchange. In between, a 
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -104,6 +104,10 @@ class Membership:
         with self._presence.kept():
             self._join()
         self._alone.shard = lambda: (self.members.index(self.rank), len(self.members))
+
+    def stop_waiting_if(self, must_stop: Callable[[], object]) -> None:
+        """Once it is true, `after_step` raises Left rather than wait for the meeting point or join again."""
+        self._presence.must_stop = must_stop
 
     def leave(self, finished: bool) -> None:
         self._presence.leave(messages.FINISHED if finished else messages.LEFT, in_haste=not finished)

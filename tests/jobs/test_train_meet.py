@@ -87,6 +87,19 @@ def test_sigterm_saves_and_the_newest_checkpoint_restarts_the_job(job):
         assert number(r"from step (\d+)", rank) == newest
 
 
+def test_sigterm_saves_also_while_a_rank_waits_for_the_meeting_point(job, tmp_path):
+    start = trainer_of(job, "--algorithm", "mean", "--algorithm-option", "period=4", "--overlap")
+    first, second = start("--out", "first"), start("--out", "second")
+    second.take_steps(5)
+    job.kill_point()
+    first.process.kill()
+    second.wait_for(lambda: "waiting for the meeting point" in second.output)
+    second.process.terminate()
+    assert second.end() == 75, second.output
+    step = number(r"stopped after step (\d+)", second)
+    assert (tmp_path / f"second/checkpoints/step-{step:08d}/checkpoint.json").exists()
+
+
 def test_gossip_trainer_takes_newcomers_and_restarts_from_one_checkpoint(job, tmp_path):
     first = job.start(with_trainer, job.address, "first")
     first.take_steps(10)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from decentsgd.comm.elastic.messages import STALLED
+from decentsgd.comm.elastic.messages import LEFT, STALLED
 from decentsgd.comm.elastic.network import Network
 from decentsgd.comm.elastic.point import TICK_S
 from decentsgd.comm.group import timeout_message
@@ -21,6 +21,9 @@ _log = logging.getLogger("decentsgd")
 
 
 class Attempt(Network):
+    #: Whether the program has been told to stop. It then waits neither for the meeting point nor to join.
+    must_stop: Callable[[], object]
+
     def reaches(self, rank: int) -> bool:
         return self.member.end is None and rank in self.member.heard
 
@@ -55,7 +58,10 @@ class Attempt(Network):
             while (found := result()) is None:
                 self.active = now = time.monotonic()
                 member, point = self.member, self.settings.point
-                if self.trouble and (member.lost or member.halted or member.view is None):
+                needs_point = self.trouble and (member.lost or member.halted or member.view is None)
+                if (needs_point or not member.training) and self.must_stop():
+                    self.leave(LEFT)
+                elif needs_point:
                     if now - start > PATIENCE_S:
                         raise PeerTimeout(f"the meeting point at {point} has not answered for an hour")
                     if not warned:

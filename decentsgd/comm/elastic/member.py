@@ -52,7 +52,7 @@ class Member:
         #: The peers that it has not given up on, each with the time when it was last heard.
         self.heard: dict[int, float] = {}
         self.idle: dict[int, float] = {}
-        self.halted = self._training = False
+        self.halted = self.training = False
         self._to_point, self._to_peer = to_point, to_peer
         self._now, self._goodbye = 0.0, ""
         self._open: dict[int, tuple[int, Sequence[int]]] = {}  # by lane: a vote's number and members
@@ -75,7 +75,7 @@ class Member:
         self._report()
 
     def begin_training(self) -> None:
-        self._training = True
+        self.training = True
         self._report()
 
     def leave(self, cause: str) -> None:
@@ -205,5 +205,5 @@ class Member:
     def _report(self) -> None:
         lost, outcomes = [Loss(*each) for each in self.lost.items()], list(self._outcomes.values())
         self._to_point(
-            Report(self.view, self.steps, self._training, self.halted, outcomes, lost, self._goodbye)
+            Report(self.view, self.steps, self.training, self.halted, outcomes, lost, self._goodbye)
         )

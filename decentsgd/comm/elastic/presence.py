@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -29,6 +29,8 @@ class Presence:
         self._attempt: Attempt | None = None
         self._was_in = ""
         self._has_trained = self._terminated = False
+        #: A program that handles signals itself sets this, to tell whether one has asked it to stop.
+        self.must_stop: Callable[[], object] = lambda: False
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -51,6 +53,7 @@ class Presence:
             self._attempt = attempt = Attempt(
                 settings, hello, steps, _SPARE_BYTES + _MODELS_UNREAD * model_bytes
             )
+            attempt.must_stop = lambda: self.must_stop()
             self.heed_sigterm()
             self._await_view(attempt)
             if attempt.member.view is not None:
@@ -66,6 +69,8 @@ class Presence:
         attempt.thread.join(_HASTE_S)
         assert member.end is not None
         self.heed_sigterm()
+        if self.must_stop():
+            raise Left(_TERMINATED)
         if member.end.kind == m.REFUSED:
             raise InputError(f"this rank cannot join the job at {self._settings.point}: {member.end.reason}")
         if member.end.kind == m.FINISHED:

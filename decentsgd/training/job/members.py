@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from decentsgd.comm.channel import Channel
 from decentsgd.comm.group import TIMEOUT_S
+from decentsgd.errors import Left
 from decentsgd.training import signals
 from decentsgd.training.job import evaluation
 from decentsgd.training.job.batches import Dealer, dealer_for
@@ -129,3 +130,12 @@ class _Member(QuietGossip):
     def __init__(self, facts: dict[str, str], *arguments: Any, **options: Any) -> None:
         self._facts = facts
         super().__init__(*arguments, **options)
+        assert self._membership is not None
+        self._membership.stop_waiting_if(signals.received)
+
+    def step(self, loss: float | Tensor | None = None) -> None:
+        try:
+            super().step(loss)
+        except Left as left:
+            if not left.code:  # or else a signal has come, and the run goes on to save this step and stop
+                raise
