@@ -69,7 +69,8 @@ class Gossip:
         broadcast: False keeps each rank's own parameters and buffers at the start.
         piece_bytes: the size of the pieces that a model is sent in. It never changes the result.
         seed: for random graphs, schedules, wires and compressors.
-        timeout: seconds after which a silent peer raises PeerTimeout.
+        timeout: seconds after which a silent peer raises PeerTimeout. At a meeting point, a rank that holds
+            the others up for this long is dropped instead.
         trace: a file for a timeline of all ranks, which Perfetto opens.
         survive: go on without ranks that die. It needs `mpirun --with-ft ulfm`.
         carry: at a meeting point, objects with `state_dict` that a newcomer receives too, by name.
@@ -78,7 +79,7 @@ class Gossip:
             the whole job. `comm` is another name for it.
     """
 
-    #: What a subclass needs to be equal too, among the ranks at a meeting point.
+    #: A subclass's own settings, by name. A rank at a meeting point is refused if they are not the job's.
     _facts: Mapping[str, str] = {}
 
     def __init__(
@@ -200,7 +201,7 @@ class Gossip:
 
     @property
     def steps(self) -> int:
-        """How often `step` has been called."""
+        """How often `step` has been called. At a meeting point it is the job's step, which can jump."""
         return self._engine.steps
 
     @property

@@ -3,9 +3,13 @@
 Every rank builds its engine alone, and all get in the same way. The one with the newest state starts the job,
 and brings the others up to date as it would any newcomer (`newcomers.py`).
 
-A census is a vote that is read when the next one is due. It tells all members at the same step who has gone,
-and which newcomers are ready. Those are welcomed at the end of that step, so that they compute the next one
-alongside the others, and get their seats only when all exchange. In between, a loop may do what it likes.
+A census is a vote that the members start about twice a second, and read when the next one is due. It tells
+them all at the same step who has gone, and which newcomers are ready. A ready newcomer gets in by two stages:
+
+    welcome    at the end of that step it is told to start, and computes its next step while the others do
+    seat       in the next `Gossip.step`, every rank adds it to the groups in which they exchange and vote
+
+Between the two it is still alone, so the members' loops may evaluate or gather there without it.
 """
 
 import logging
@@ -115,7 +119,7 @@ class Membership:
             self._presence.heed_sigterm()
 
     def state_dict(self) -> dict[str, Any]:
-        """It reads as the state of a job of one rank, since any rank's will do."""
+        """It is marked as the state of a job of one rank, so that any rank can restart the job from it."""
         alone = {"rank": 0, "size": 1, "dead": [], "schedule": None, "schedule_sample": None}
         own = saving.copied(self._belongings.state_dict()) | {"job": self._origin}
         return saving.save(self._engine) | alone | {"meet": own}
@@ -182,7 +186,7 @@ class Membership:
             lane.seat(None, self.members, 0)
 
     def _start_job(self) -> None:
-        """It waits for those who came with it, so that all take the first step."""
+        """Become rank 0, and wait until the ranks that came with it are ready, so that all start together."""
         attempt = self._attempt
         self._engine.finish()
         self.rank = 0

@@ -2,12 +2,13 @@
 
     copy       the model, the rule's common state and the belongings, as they were at one step
     meeting    what the giver heard in each meeting since, which the newcomer replays
-    mark       the newcomer answers each. Once answers come quickly, or no quicker, it is ready
+    mark       a ping, which the newcomer answers once it has worked through all that came before. It is ready
+               when an answer comes quickly, or hardly sooner than the last, so that waiting would not help
     welcome    the members have agreed to admit it: the step, the learning rates and `carry`
 
-Gossip and local SGD keep no common model to replay, and a rank that is alone has no meetings. Marks and
-the welcome then carry the way that the giver's model has come, in four bits a value. Each of them makes up
-for the rounding of the last.
+Gossip and local SGD keep no common model to replay, and a rank that is alone has no meetings. Each mark and
+the welcome then carry a "way": the giver's model minus the newcomer's, in four bits a value. What rounding
+loses in one way is part of the next.
 """
 
 import time
@@ -46,7 +47,7 @@ class Giving:
         self.is_ready = False
         with model.current():
             states = [_common(engine, part.state, part.of(model.buffers)) for part in model.slices]
-            #: The model as the newcomer has it, if it goes by the way that the giver has come.
+            #: The model as the newcomer has it after the copy and the ways that have been sent.
             self._known = [
                 state.get("theta", part.of(model.buffers)).to("cpu", part.of(model.buffers).dtype, copy=True)
                 for part, state in zip(model.slices, states, strict=True)
@@ -102,7 +103,7 @@ class Giving:
         return messages
 
     def _is_sound(self) -> bool:
-        """A NaN must not leave, and a new layout voids what was sent. The newcomer then has to ask again."""
+        """Whether the model is finite, and laid out as in the copy. If not, the newcomer must ask again."""
         model = self._engine.model
         with model.current():
             if model.flat is self._flat and all(map(is_finite, model.buffers)):
@@ -221,7 +222,7 @@ class Fetching:
 
 
 def _common(engine: Engine, state: dict[str, Any], x: Tensor) -> dict[str, Any]:
-    """What all ranks share of a slice's state: that with which a method without a graph begins."""
+    """The part of a slice's state that is equal on all ranks, such as θ. Under gossip there is none."""
     return {} if engine.plan.gossips else {key: state[key] for key in engine.rule.initial_state(x[:0], True)}
 
 

@@ -52,7 +52,10 @@ class Attempt(Network):
     def until(
         self, result: Callable[[], T | None], awaited: Callable[[], list[int]], what: str, timeout: float
     ) -> T:
-        """Wait for a result. After `timeout`, it drops awaited ranks that have made no call for as long."""
+        """Wait until `result()` is not None, and return it.
+
+        After `timeout`, it drops those `awaited()` ranks that have not called the library for as long.
+        """
         start, warned = time.monotonic(), False
         with self.changed:
             while (found := result()) is None:

@@ -1,7 +1,8 @@
 """The groups of a job at a meeting point.
 
 A process sets itself up `Alone`, since the others may be anywhere in their work. Its `Gossip` then opens
-lanes, which are groups with messages and votes of their own. They hold only this rank until it has a seat.
+lanes, which are groups with messages and votes of their own. They hold only this rank until it has a seat,
+that is, until the members have added it to their own lanes.
 """
 
 from __future__ import annotations

@@ -113,7 +113,7 @@ class Network:
                 member.hear_point(m.Dismissal(m.REFUSED, "its network thread has failed"))
 
     async def _tick(self) -> None:
-        """Until the end, and after a goodbye until the peers show by hanging up that they have it."""
+        """Send heartbeats until the attempt ends. Then wait for the peers to hang up, so none lacks data."""
         self._spawn(self._keep_point)
         while self.member.end is None or any(peer.link for peer in list(self.peers.values())):
             with self.acting() as member:
@@ -181,7 +181,7 @@ class Network:
             await asyncio.sleep(TICK_S)
 
     async def _greet(self, link: Link, answer: bool = True) -> None:
-        """Of several links between two ranks, the later rank takes the first, and speaks on it."""
+        """Both ranks dial, so there may be two links. The higher rank picks one, by speaking on it first."""
         greeting, member = await asyncio.wait_for(link.read_message(), HANDSHAKE_S), self.member
         known = {m.Greeting(each.token, member.hello.token): each.rank for each in member.entries.values()}
         if not isinstance(greeting, m.Greeting) or (rank := known.get(greeting, -1)) not in member.heard:

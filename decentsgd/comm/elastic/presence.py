@@ -34,7 +34,7 @@ class Presence:
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """The block joins the job. If it fails, the others need not wait for this rank."""
+        """Wrap joining the job in this. The rank then says goodbye on an error, on SIGTERM and at exit."""
         atexit.register(self.leave, m.LEFT)
         if _is_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_sigterm)
@@ -62,7 +62,7 @@ class Presence:
             self.settle()
 
     def settle(self) -> None:
-        """The attempt has failed. Returns if another is worth making."""
+        """End an attempt that has failed. It raises unless another is worth making."""
         assert self._attempt is not None
         attempt, member = self._attempt, self._attempt.member
         attempt.leave(m.LEFT)

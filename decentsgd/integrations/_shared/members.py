@@ -24,7 +24,7 @@ class Member(Gossip):
 
 
 class MemberRequests:
-    """`Requests` among changing members. They compare their requests in steps that all can foresee."""
+    """Requests to log, evaluate, save or stop, which members compare at steps that all know beforehand."""
 
     bytes_sent = 0
 

@@ -44,7 +44,7 @@ def check(options: Flags) -> None:
 
 
 def common_flags(record: Mapping[str, Any]) -> dict[str, str]:
-    """Those that shape the result, and those that say when the members evaluate and log together."""
+    """What all members must share: the flags that shape the result, or say when to evaluate and log."""
     own = {*having(LOCAL), *having(Trait.INCIDENTAL), "compile", "deterministic"} - {
         "eval_every",
         "log_every",
