@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from decentsgd.asynchronous.gossip import AsyncGossip
     from decentsgd.gossip import Gossip
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AsyncGossip",
     "Disconnected",

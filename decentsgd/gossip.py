@@ -67,7 +67,7 @@ class Gossip:
         site: this rank's site, as a name or a number, or "host". The ranks of a site hold one model, and the
             graph's nodes are the sites, in sorted order. Give it the DDP or FSDP2 model, if a site has one.
         broadcast: False keeps each rank's own parameters and buffers at the start.
-        piece_bytes: the size of the pieces that a model is sent in. It never changes the result.
+        piece_bytes: the size of the pieces that gossip sends a model in. It does not alter what is mixed.
         seed: for random graphs, schedules, wires and compressors.
         timeout: seconds after which a silent peer raises PeerTimeout. At a meeting point, a rank that holds
             the others up for this long is dropped instead.

@@ -95,20 +95,23 @@ def main(args: argparse.Namespace) -> None:
         torch.save(gossip.state_dict(), partial := checkpoint.with_suffix(".partial"))
         partial.replace(checkpoint)
 
-    while gossip.steps < args.steps:  # not a range, since a machine that was cut off jumps forward
-        index, count = gossip.shard
-        loss_on("train", [gossip.steps, index]).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        for name, optimizer in optimizers.items():
-            optimizer.step()
-            optimizer.zero_grad()
-            schedulers[name].step()
-        gossip.step()
-        if gossip.steps % args.save_every == 0:
-            save()
-            print(
-                f"step {gossip.steps}: validation loss {validation_loss():.4f}, machines: {count}", flush=True
-            )
+    try:
+        while gossip.steps < args.steps:  # not a range, since a machine that was cut off jumps forward
+            index, count = gossip.shard
+            loss_on("train", [gossip.steps, index]).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            for name, optimizer in optimizers.items():
+                optimizer.step()
+                optimizer.zero_grad()
+                schedulers[name].step()
+            gossip.step()
+            if gossip.steps % args.save_every == 0:
+                save()
+                loss = validation_loss()
+                print(f"step {gossip.steps}: validation loss {loss:.4f}, machines: {count}", flush=True)
+    except decentsgd.Left:  # after SIGTERM
+        save()
+        raise
 
     gossip.average()
     save()

@@ -79,7 +79,8 @@ class Membership:
         self._belongings = Belongings(engine, optimizers, carry)
         self._presence = Presence(settings._replace(timeout=min(settings.timeout, max(1.0, lane.timeout))))
         #: The ranks that take the next step, and this one's number.
-        self.members, self.rank = (0,), 0
+        self.rank = 0
+        self.members: tuple[int, ...] = (0,)
         self._origin = ""  # the job and the epoch that this rank's state comes from
         self._awaits_seat = False
         self._givings: dict[int, Giving] = {}

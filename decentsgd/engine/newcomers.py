@@ -119,10 +119,10 @@ class Giving:
         copies = [
             each.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for each in tensors
         ]
-        parts = [shapes, *(each.view(-1).view(torch.uint8).numpy().data for each in copies), text]
+        values = [each.view(-1).view(torch.uint8).numpy().data for each in copies]
         with self._attempt.acting():
-            for part in parts:
-                self._attempt.send(self._rank, STATE, memoryview(part))
+            for part in (memoryview(shapes), *values, memoryview(text)):
+                self._attempt.send(self._rank, STATE, part)
 
 
 class Fetching:

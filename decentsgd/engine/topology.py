@@ -160,7 +160,7 @@ class Topology:
         """Build the same kind of schedule on the ranks that there are now."""
         while (alive := self._channel.members) != self.members:  # one more may die meanwhile
             solve = self._solver_for(alive)
-            state = self._channel.from_first(lambda: solve().state_dict(), _WHAT, self._channel.patience)  # noqa: B023
+            state: Any = self._channel.from_first(lambda: solve().state_dict(), _WHAT, self._channel.patience)  # noqa: B023
             self.schedule = restore_schedule(state)
             self.members, self._node = alive, alive.index(self._channel.rank)
 

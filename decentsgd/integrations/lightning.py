@@ -117,7 +117,7 @@ class GossipStrategy(CheckpointingStrategy):
             raise refuse("sync_batchnorm", EVERY_STEP)
         Strategy.setup(self, trainer)
         self._generators = Generators(self.root_device)
-        parts = {"precision": self.precision_plugin, "random": self._generators}
+        parts: dict[str, Any] = {"precision": self.precision_plugin, "random": self._generators}
         self._replica = Replica(self._module, lambda: self.optimizers, self._options, **parts)
 
         users = [each for each in callbacks if not isinstance(each, _Hook)]

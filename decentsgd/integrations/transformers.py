@@ -142,8 +142,9 @@ class GossipTrainer(Trainer):
         logs.update(figures)
         super().log(logs, *args, **kwargs)
         # Only for TensorBoard and its like. They would flood the screen and trainer_state.json.
+        loggers: tuple[type[TrainerCallback], ...] = tuple(INTEGRATION_TO_CALLBACK.values())
         for callback in self.callback_handler.callbacks if of_ranks else ():
-            if isinstance(callback, tuple(INTEGRATION_TO_CALLBACK.values())):
+            if isinstance(callback, loggers):
                 callback.on_log(self.args, self.state, self.control, model=self.model, logs=of_ranks)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:

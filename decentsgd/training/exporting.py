@@ -77,7 +77,9 @@ def _export(path: Path, folder: Path, named: str | None) -> None:
 def _gpt2(name: str, task_options: dict[str, Any], state: dict[str, Any]) -> Any:
     from decentsgd.models.gpt_export import as_gpt2
 
-    tokens, positions = (state.get(f"0.{t}.weight", state.get(f"0.{t}")) for t in ("tokens", "positions"))
+    tokens, positions = (
+        state[f"0.{t}" if f"0.{t}" in state else f"0.{t}.weight"] for t in ("tokens", "positions")
+    )
     size = {key: task_options[key] for key in ("layers", "width", "heads") if key in task_options}
     model: Any = models.build(name, (len(positions),), len(tokens), **size)
     model.load_state_dict(state)

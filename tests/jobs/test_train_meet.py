@@ -120,3 +120,19 @@ def test_gossip_trainer_takes_newcomers_and_restarts_from_one_checkpoint(job, tm
     assert ranks[1].notes("lr") == pytest.approx([0.1 * (1 - step / STEPS) for step in taken])
     assert ranks[0].notes("model") == ranks[1].notes("model") == [pytest.approx([2, 1], abs=0.01)]
     assert (tmp_path / f"first/extra-1/checkpoint-{STEPS}").is_dir()
+
+
+def test_machines_may_bring_different_token_files(job, tmp_path):
+    ranks = []
+    for name, tokens in (("few", 300), ("many", 2000)):
+        (tmp_path / name).mkdir()
+        for file, count in (("val.bin", 200), (f"train-{name}.bin", tokens)):
+            (torch.arange(count) * 7 % 40).numpy().astype("<u2").tofile(tmp_path / name / file)
+        flags = f"--meet {job.address} --dataset {name} --out {name}-run --steps 24 --eval-every 12"
+        flags += " --task language --task-option vocab=40 --task-option context=8 --batch-size 4"
+        flags += " --optimizer adamw --lr-schedule cosine --traffic 0.2"
+        ranks.append(job.start(train, *flags.split()))
+    assert [rank.end() for rank in ranks] == [0, 0], [rank.output for rank in ranks]
+    models = [torch.load(tmp_path / f"{name}-run/model.pt") for name in ("few", "many")]
+    torch.testing.assert_close(*models, rtol=0, atol=0)
+    assert [line["ranks"] for line in lines(tmp_path / "few-run")] == [2, 2]

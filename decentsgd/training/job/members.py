@@ -78,7 +78,10 @@ class ChangingMembers(Members):
     def join(self, model: nn.Module, graph: Any, schedule: Any, **arguments: Any) -> QuietGossip:
         """Returns once this rank holds the job's model, or the job holds that of this rank's checkpoint."""
         options, saved = self._options, next(self._found.states())[1]["mixer"] if self._found else None
-        facts = meet.common_flags(options.record()) | {"data": self._work.fingerprint}
+        # A rate that counts epochs would differ between machines that hold different amounts of data.
+        counts_epochs = options.lr_schedule == "step" or options.warmup_epochs
+        data = self._work.fingerprint if counts_epochs else self._work.in_common
+        facts = meet.common_flags(options.record()) | {"data": data}
         name = options.graph if options.gossips else None
         # --timeout is for silence. This one is for a rank that lives but does not step, as in an evaluation.
         arguments |= {"timeout": max(options.timeout, TIMEOUT_S), "carry": {"run": self}, "saved": saved}

@@ -92,10 +92,10 @@ def set_up(
     hidden = muon_matrices(model, options, work.model_name)  # while the model is not yet cut into stages
     parameters = sum(parameter.numel() for parameter in model.parameters())
 
-    progress, members = Progress(), None
+    progress, changing = Progress(), None
     checkpoints = Checkpoints(folder.checkpoints, channel, folder.disks, found.folder if found else None)
     if options.meet:  # its Gossip restores the checkpoint, unless the others are further on
-        members, found = ChangingMembers(options, work, progress, found), None
+        changing, found = ChangingMembers(options, work, progress, found), None
     if found is None:
         fixed, from_plan = once(lambda: constants.choose(options, model, dealer.steps))
         notes += from_plan
@@ -107,7 +107,7 @@ def set_up(
     shared.callback(learner.close)
     local_step = LocalStep(learner, options, hidden)
     optimizer = local_step.optimizer
-    members = members or Members(channel, learner.replica)
+    members = changing or Members(channel, learner.replica)
     method = everywhere(
         lambda: building.build_method(
             options, learner, optimizer, graph, rule, schedule, fixed.piece_bytes, members.join

@@ -86,7 +86,7 @@ def check(options: Flags) -> None:
     baseline = BASELINES.get(options.algorithm)
     if staged and baseline:
         raise InputError(
-            f"--algorithm {options.algorithm} cannot be cut into --stages; use allreduce or a gossip rule"
+            f"--algorithm {options.algorithm} cannot be cut into --stages; use allreduce, mean or gossip"
         )
     if options.sites and options.models_time:
         raise InputError("the modelled time knows no sites; leave out --sites, or its flags")
@@ -97,7 +97,7 @@ def check(options: Flags) -> None:
     if options.survive and baseline:
         raise InputError(
             f"--survive cannot go with --algorithm {options.algorithm}, which needs every rank in every "
-            "step; use allreduce or a gossip rule"
+            "step; use allreduce, mean or gossip"
         )
     if options.algorithm == "powersgd" and options.amp == "fp16":
         raise InputError("--amp fp16 would put one rank's overflow into powersgd's error memory; use bf16")

@@ -105,8 +105,8 @@ class Flags:
         None,
         "SHARE",
         values.traffic,
-        "send at most this share of DDP's bytes, from 0.001 to 1; it chooses the budget, wire, outer step "
-        "and drift gain, so that DDP's --lr works",
+        "send at most this share of DDP's bytes, from 0.001 to 1; it runs the mean, or gossip if a graph "
+        "or another of its options is given. Keep the --lr that suits DDP",
         Trait.RETUNABLE,
         "traffic {}",
     )
@@ -156,7 +156,8 @@ class Flags:
         "NAME",
         _algorithm,
         f"a gossip rule ({', '.join(filter(gossips, RULES))}, package.module:factory), or a method without a "
-        f"graph ({', '.join(name for name in (*RULES, *BASELINES) if not gossips(name))})",
+        f"graph ({', '.join(name for name in (*RULES, *BASELINES) if not gossips(name))}); "
+        "--traffic makes it mean",
     )
     algorithm_option: tuple[tuple[str, Any], ...] = _flag(
         (),

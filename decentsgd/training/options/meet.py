@@ -44,8 +44,11 @@ def check(options: Flags) -> None:
 
 
 def common_flags(record: Mapping[str, Any]) -> dict[str, str]:
-    """What all members must share: the flags that shape the result, or say when to evaluate and log."""
-    own = {*having(LOCAL), *having(Trait.INCIDENTAL), "compile", "deterministic"} - {
+    """What all members must share: the flags that shape the result, or say when to evaluate and log.
+
+    The data is compared by its content, so that it may lie anywhere.
+    """
+    own = {*having(LOCAL), *having(Trait.INCIDENTAL), "compile", "deterministic", "dataset"} - {
         "eval_every",
         "log_every",
     }
