@@ -36,8 +36,8 @@ lint: .venv/installed-dev
 	$(BIN)/mypy decentsgd
 
 bench: .venv-openmpi/installed
-	$(BIN)/pip install --quiet --no-deps 'decent-dp==0.2.3' loguru 'torchft==0.2.0'
-	$(BIN)/pip install --quiet 'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*'
+	$(OPEN_MPI)/pip install --quiet --no-deps 'decent-dp==0.2.3' loguru 'torchft==0.2.0'
+	$(OPEN_MPI)/pip install --quiet 'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*'
 	$(OPEN_MPI)/python -m benchmarks $(ARGS)
 
 # It installs nothing, so that it runs without a network: in .venv if there is one, and else in PYTHON.
