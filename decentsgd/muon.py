@@ -31,6 +31,10 @@ def _matrices(layer: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in layer.parameters(recurse=False) if parameter.ndim >= 2]
 
 
+def _unit(x: Tensor) -> Tensor:
+    return x.float() / x.float().norm().clamp(min=1e-12)
+
+
 class Muon(torch.optim.Optimizer):
     """Muon (Jordan et al. 2024) for `hidden`, by default all matrices, and AdamW for the other parameters.
 
@@ -68,8 +72,7 @@ class Muon(torch.optim.Optimizer):
             if not self.state[x]:
                 self.state[x]["momentum_buffer"] = torch.zeros_like(x)
             m = self.state[x]["momentum_buffer"].lerp_(x.grad, 1 - mu)
-            u = even(x.grad.lerp(m, mu).reshape(1, len(x), -1).float()).reshape(x.shape)
-            u /= u.norm().clamp(min=1e-12)
+            u = _unit(even(_unit(x.grad.lerp(m, mu)).reshape(1, len(x), -1))).reshape(x.shape)
             x.mul_(1 - lr * group["weight_decay"]).add_(u, alpha=-lr * _ADAMW_STEP * x.numel() ** 0.5)
 
     def _adamw(self, others: list[Any], group: dict[str, Any]) -> None:
