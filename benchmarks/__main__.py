@@ -15,7 +15,6 @@ from benchmarks.common.hosts import unavailable
 SMOKE_FLAGS = {
     "speed.mixing": "--samples 3",
     "speed.training_step": "--steps 1 --rounds 1 --rate 10gbit",
-    "races.time_to_accuracy": "--ranks 2 --rate 10gbit --goal 60 --cap 1 --ddp-cap 1",
     "races.slow_links": "--ranks 2 --steps 50",
     "resources.site_traffic": "--site-ranks 2 --rounds 2",
     "planning.measured_links": "",
@@ -28,7 +27,6 @@ SMOKE_FLAGS = {
     "robustness.pauses": "--join-mb 2 --join-step-ms 100",
     "robustness.asynchronous": "--seconds 0.5",
     "resources.memory": "--width 400",
-    "speed.scaling": "--ranks 4 --mb 0.2",
     "speed.step_cost": "--steps 1 --without 70M",
     "speed.gpu_pair": "--steps 2",
 }

@@ -32,11 +32,9 @@ CASES = {
     "mixing": Case("speed", "", "ms", 2),
     "training_step": Case("speed", "--only gossip --without pieces --steps 6 --rounds 1", "ms", 2),
     "stragglers": Case("robustness", "--only gossip", "rate", 1, -1),
-    "scaling": Case("speed", "--only gossip --without pieces --ranks 4 --steps 3", "ms_per_mb", 1),
-    "time_to_accuracy": Case("races", "--splits iid --only 'bf16, budget 1/32'", "seconds", 1),
     "memory": Case("resources", "--only gossip", "held", 1),
 }
-QUICK = ["mixing", "training_step", "stragglers", "scaling"]
+QUICK = ["mixing", "training_step", "stragglers"]
 
 
 def rows_of(name: str, checkout: Path) -> list[Row]:

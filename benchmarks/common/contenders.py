@@ -91,13 +91,11 @@ class Gossip(Contender):
         every: int = 1,
         overlap: bool = False,
         bf16: bool = False,
-        qgm: bool = False,
         piece_kb: int | None = None,
     ) -> None:
         self.family = "gossip" + " bf16" * bf16 + " overlapped" * overlap
-        details = [f"budget 1/{every}" * (every > 1), "QGM" * qgm, f"{piece_kb} kB pieces" * bool(piece_kb)]
+        details = [f"budget 1/{every}" * (every > 1), f"{piece_kb} kB pieces" * bool(piece_kb)]
         self.setting = ", ".join(filter(None, details))
-        self.qgm = qgm
         self.options = {
             "budget": 1 / every,
             "overlap": overlap,
@@ -107,10 +105,6 @@ class Gossip(Contender):
 
     def start(self, model: nn.Module) -> None:
         super().start(model)
-        if self.qgm:
-            from decentsgd.optim import QGM
-
-            self.optimizer = QGM(model.parameters(), lr=LR, momentum=MOMENTUM)
         self.gossip = decentsgd.Gossip(model, **self.options)
 
     def communicate(self) -> None:

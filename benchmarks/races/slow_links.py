@@ -27,8 +27,8 @@ from benchmarks.common.contenders import DDP, Given, LocalSGD, PowerSGD, all_red
 from benchmarks.common.diloco_peers import TorchftDiLoCo
 from benchmarks.common.harness import Job, Row
 from benchmarks.common.hosts import Hosts, Link
-from benchmarks.races import time_to_accuracy, timed_run
-from benchmarks.races.time_to_accuracy import EVERY, SKEWED, Judge, batches
+from benchmarks.races import judging, timed_run
+from benchmarks.races.judging import EVERY, SKEWED, Judge, batches
 from benchmarks.races.timed_run import Runner, time_to
 from decentsgd import algorithms
 from decentsgd.comm.channel import Channel
@@ -136,9 +136,9 @@ def suggestion(job: FarJob, batch: tuple[torch.Tensor, torch.Tensor], link_secon
 def measure(job: Job, options: argparse.Namespace) -> Iterator[Row]:
     torch.set_flush_denormal(True)  # the momentum of dead units would otherwise slow every contender down
     job, network = FarJob(**vars(job)), os.environ[_NETWORK]
-    dataset = time_to_accuracy.load(job, options)
+    dataset = judging.load(job, options)
     judge = Judge(job, dataset, WIDTHS)
-    shard = time_to_accuracy.shard_of(job, dataset, SKEWED, options.seed)
+    shard = judging.shard_of(job, dataset, SKEWED, options.seed)
     # Where all links are alike, the few that are always measured will do.
     suggested = suggestion(job, next(batches(*shard, job.rank)), 45 if network == "unequal" else 0)
     for runner in runners(network, suggested, options.slow_peers):
@@ -184,7 +184,7 @@ def report(rows: list[Row], network: str, options: argparse.Namespace) -> None:
         lead("The time with profile's suggestion over decentsgd's best", own, suggested),
     ]
     title = f"A race on {options.ranks} hosts at {options.mbit:g} Mbit/s, {NETWORKS[network]}"
-    reporting.publish(f"race_{network}", title, paragraphs, rows, time_to_accuracy.plot(rows, GOALS[-1]))
+    reporting.publish(f"race_{network}", title, paragraphs, rows, judging.plot(rows, GOALS[-1]))
 
 
 def main() -> None:
@@ -194,7 +194,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=sys.maxsize, help="at most so many, for a quick check")
     parser.add_argument("--mbit", type=float, default=10, help="the rate of a fast host's link (10)")
     parser.add_argument("--slow-peers", action="store_true", help="also DDP, torchft and others on gloo")
-    options = time_to_accuracy.parse(parser)
+    options = judging.parse(parser)
     if options.steps < EVERY:
         parser.error(f"--steps must be at least {EVERY}")
     for network in options.networks:

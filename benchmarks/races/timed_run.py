@@ -1,6 +1,6 @@
 """One contender's run in a race: it trains for a given time, with a cosine rate that is fitted to that time.
 
-Accuracy is taken off the clock, as in time_to_accuracy.py.
+Accuracy is taken off the clock, as in judging.py.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from benchmarks.common.contenders import Contender
 from benchmarks.common.harness import Job, Row
 from benchmarks.common.hosts import interface_bytes
 from benchmarks.quality.settings import WORKS
-from benchmarks.races.time_to_accuracy import EVERY, SLOTS, Judge
+from benchmarks.races.judging import EVERY, SLOTS, Judge
 
 _GUESS = 1500  # steps in the cosine, until the pace is known
 
