@@ -4,7 +4,7 @@ torch.optim.Muon is not used, because it needs torch 2.9, takes no convolutions,
 which most CPUs only emulate.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -47,12 +47,13 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Sequence[Tensor],
+        params: Iterable[Tensor],
         lr: float,
         momentum: float = 0.95,
         weight_decay: float = 0.0,
         hidden: Collection[Tensor] | None = None,
     ) -> None:
+        params = list(params)
         chosen = {id(p) for p in (params if hidden is None else hidden) if p.ndim >= 2}
         groups = [
             {"params": [p for p in params if (id(p) in chosen) == is_hidden], "hidden": is_hidden}

@@ -54,3 +54,17 @@ def test_a_zero_gradient_moves_nothing():
     x.grad = torch.zeros(3, 3)
     Muon([x], lr=1).step()
     assert x.eq(1).all()
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("shape", [(8, 8), (24, 8)])
+def test_a_gradient_that_is_not_finite_shows_in_the_weights_where_train_looks_for_it(shape, bad):
+    x = nn.Parameter(torch.ones(shape))
+    x.grad = torch.full(shape, bad)
+    Muon([x], lr=1).step()
+    assert x.isnan().all()
+
+
+def test_it_takes_a_models_parameters_as_they_come():
+    optimizer = Muon(nn.Linear(3, 3).parameters(), lr=1)
+    assert [len(group["params"]) for group in optimizer.param_groups] == [1, 1]

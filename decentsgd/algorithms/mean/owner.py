@@ -71,7 +71,7 @@ def even(x: Tensor) -> Tensor:
         return even(x.mT).mT
     a, b, c = _NEWTON_SCHULZ
     if x.is_cpu and x.shape[2] >= 3 * x.shape[1]:  # the same steps on the singular values take two products
-        squares, vectors = torch.linalg.eigh((x @ x.mT).double())
+        squares, vectors = torch.linalg.eigh((x @ x.mT).double().nan_to_num_())  # it raises on NaN
         factors = torch.ones_like(squares)
         for _ in range(5):
             now = squares.clamp(min=0) * factors.square()
