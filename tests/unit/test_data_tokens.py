@@ -71,6 +71,12 @@ def test_every_format_gives_its_tokens(tmp_path, suffix, write, options, vocabul
     assert data.classes == vocabulary
 
 
+def test_one_byte_tokens_may_be_zero_and_lie_in_a_short_file(tmp_path):
+    files = {"train.bin": bare(RANDOM[:4001] % 65, "u1"), "val.bin": b"Some text. " * 50}
+    data = load_tokens(folder_of(tmp_path, files), 8, width=1)
+    assert everything(data.train) == (RANDOM[:4001] % 65).tolist()
+
+
 def test_a_lone_file_keeps_its_end_for_the_test(tmp_path):
     data = load_tokens(f"{folder_of(tmp_path, {'val.bin': bare(range(1000))})}/val.bin", 11)
     assert (everything(data.train), everything(data.test)) == (list(range(892)), list(range(900, 1000)))
@@ -96,6 +102,7 @@ def test_nanogpts_meta_gives_the_vocabulary_without_running(tmp_path, protocol):
         (bare(RANDOM * 2, "<u4"), {}, "token_bytes=4"),
         (bare(RANDOM * 2, "<i8"), {"width": 4}, "token_bytes=8"),
         (bare(RANDOM), {"width": 4}, "token_bytes=2"),
+        (bare(RANDOM), {"width": 1}, "token_bytes=2"),
         (b"Some text. " * 500, {}, "token_bytes=1"),
         (bare(RANDOM)[:-1], {}, "no whole number of 2-byte tokens"),
         (
