@@ -274,7 +274,8 @@ class Gossip:
         rest = averaging.Rest(self._model, self._channel, self._nodes.counterparts, engine.model.trained)
         engine.average(lasts=True)
         rest.average_()
-        if self._trace is not None:  # many programs end here
+        all_trace = self._membership is None or all(self.gather(self._trace is not None))
+        if self._trace is not None and all_trace:  # many programs end here
             self._trace.collect()
         self._expect_loss(None, patience=1)
 

@@ -242,7 +242,7 @@ def _merged(written: Sequence[str]) -> str:
     """Each rank's newest line. Those that have been silent the longest make room."""
     lines: dict[str, str] = {}
     room = MOST_BYTES - len(_HEAD + _TAIL)
-    for line in reversed(written):
+    for line in filter(None, reversed(written)):  # a file without ranks has one empty line
         if (rank := line[: line.find(",")]) not in lines and (room := room - len(line) - 2) >= 0:
             lines[rank] = line
     return _HEAD + ",\n".join(reversed(lines.values())) + _TAIL

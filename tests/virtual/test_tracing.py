@@ -79,6 +79,13 @@ def test_ranks_that_have_gone_make_room_when_the_file_is_full(monkeypatch):
     assert len(text) <= 350 and [each["pid"] for each in json.loads(text)["traceEvents"]] == [2, 0]
 
 
+def test_a_file_without_ranks_can_be_added_to(tmp_path):
+    file = tracing._File(path := tmp_path / "trace.json")
+    file.write()
+    file.write(['{"pid":1,"ph":"M"}'])
+    assert len(json.loads(path.read_text())["traceEvents"]) == 1
+
+
 @pytest.mark.parametrize("end", [decentsgd.Gossip.close, decentsgd.Gossip.average])
 def test_without_a_shared_disk_the_first_rank_gets_all(tmp_path, end):
     traced(lambda rank: tmp_path / f"{rank}/trace.json", ranks=3, end=end)
