@@ -37,14 +37,14 @@ def test_weights_and_biases_gets_the_logs_and_a_resume_continues_its_run(tmp_pat
 
     def init(id, dir, **more):
         starts.append(id)
-        (dir / f"wandb/offline-run-2030010{len(starts)}_000000-{id or 'abc123'}").mkdir(parents=True)
+        (dir / f"wandb/offline-run-2030010{len(starts)}_000000-{id or 'my-id'}").mkdir(parents=True)
         return types.SimpleNamespace(log=lines.append, define_metric=lambda *_, **__: None, finish=tuple)
 
     stand_in = types.SimpleNamespace(init=init, Settings=dict, __spec__=True)
     monkeypatch.setitem(sys.modules, "wandb", stand_in)
     train(tmp_path, "--wandb", "toys", "--epochs", "1")
     train(tmp_path, "--wandb", "toys", "--resume")
-    assert starts == [None, "abc123"]
+    assert starts == [None, "my-id"]
     assert [line for line in lines if "epoch" in line] == toys.metrics(tmp_path)
     assert [(line["step"], line["steps/rank_1"]) for line in lines if "epoch" not in line] == [
         (15, 15),

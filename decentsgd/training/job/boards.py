@@ -24,12 +24,12 @@ class Boards:
             return
         import wandb
 
-        earlier = sorted(self._folder.glob("wandb/*run-*"), key=lambda path: path.name.split("-")[-2])
+        earlier = sorted(path.name.partition("run-")[2] for path in self._folder.glob("wandb/*run-*"))
         try:
             self._wandb = wandb.init(
                 project=self._options.wandb,
                 name=self._folder.resolve().name,
-                id=earlier[-1].name.rpartition("-")[2] if earlier and self._options.resume else None,
+                id=earlier[-1].partition("-")[2] if earlier and self._options.resume else None,  # TIME-ID
                 resume="allow",
                 dir=self._folder,
                 config=self._options.record(),
