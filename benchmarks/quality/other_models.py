@@ -20,6 +20,7 @@ import decentsgd
 from benchmarks.common.reporting import Row, publish, table
 from benchmarks.quality import trials
 from decentsgd import data, models
+from decentsgd.muon import Muon
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,9 @@ def optimizers_for(model: nn.Module, work: Work, muon: bool, rate: float) -> lis
         return [torch.optim.SGD(rest, rate * work.lr, momentum=0.9)]
     if not muon:
         return [torch.optim.AdamW(rest, rate * work.lr, fused=True)]
-    return [
-        torch.optim.AdamW(rest, work.lr, fused=True),
-        torch.optim.Muon(list(hidden), rate * work.muon_lr, 0.01),
-    ]
+    # Steps as long as torch.optim.Muon's at this rate. That one takes bfloat16, which most CPUs emulate.
+    muons = [Muon([p], rate * work.muon_lr * 5 / p.shape[1] ** 0.5, weight_decay=0.01) for p in hidden]
+    return [torch.optim.AdamW(rest, work.lr, fused=True), *muons]
 
 
 def loss_of(model: nn.Module, batch: Sequence[torch.Tensor], device: str) -> torch.Tensor:
