@@ -17,7 +17,7 @@ from decentsgd.reporting.view import AXES, Axis, choose
 
 _KEY = """\
 Results are the averaged model's; own: the mean of the ranks' own models. ±: standard deviation over seeds.
-Times leave out evaluation. sent: by all ranks. waiting: share of the time spent in communication."""
+Times leave out evaluation. sent: by all ranks. waiting: share of the time in exchanges, with encoding."""
 
 
 def main(argv: Sequence[str]) -> int:

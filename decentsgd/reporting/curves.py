@@ -84,7 +84,10 @@ def _is_wide(values: Sequence[float]) -> bool:
 
 
 def _entry(group: Group, legend: str) -> str:
-    return printable({"run": group.name, "setup": group.setup}.get(legend, f"{group.name}: {group.setup}"))
+    name = group.name.replace("%3A", ":")  # which a sweep cannot put into a folder's name
+    unsaid = ", ".join(words for words in group.setup.split(", ") if words not in name.split(","))
+    both = f"{name}: {unsaid}" if unsaid else name
+    return printable({"run": name, "setup": group.setup}.get(legend, both))
 
 
 def _label(view: View) -> str:

@@ -104,7 +104,8 @@ def explain(bound: Bound, options: Options, supported: Collection[str], latency_
     elif bound.kind == "others":
         why = (
             f"{waited}. If another machine says that it is bound by compute, it holds the rest up; speed it "
-            f"up or stop it. If none does, try {advice(options, supported, fewer_bits=True)}."
+            "up or stop it. If none does, and each rank has a core of its own, "
+            f"try {advice(options, supported, fewer_bits=True)}."
         )
     elif bound.kind == "latency":
         why = (

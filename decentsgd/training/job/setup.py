@@ -75,6 +75,8 @@ def set_up(
     local.callback(folder.close)
     options = dataclasses.replace(options, out=str(folder.path))
     found, notes = _look_into(folder, options, request.rank_logs, channel)
+    if options.resume and not (found or options.meet or request.name):  # those two always resume
+        notes.append(f"{folder.path} has no checkpoint, so the run starts afresh")
 
     replicas = channel.size // options.stages
     work = _load_task(options, channel, replicas, found.manifest.inputs["data"] if found else None)
@@ -159,9 +161,7 @@ def _look_into(
         if logs.name not in written and (written or not found):
             channel.together(logs.refuse_existing, _WHAT)
     if found is None:
-        return None, [f"{folder.path} has no checkpoint, so the run starts afresh"] * (
-            options.resume and not options.meet
-        )
+        return None, []
     resuming.check_options(options, found)
     said = [f"{fault}, so an earlier checkpoint is used" for fault in faults]
     if options.meet:
