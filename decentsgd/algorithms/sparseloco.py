@@ -56,6 +56,10 @@ class SparseLoCo(OuterStep):
     def trips(self, ranks: int) -> int:
         return 1
 
+    def cut(self, tensors: Sequence[Part], count: int) -> list[int]:
+        """Only between chunks, since a part of a chunk costs as many bytes as a whole one."""
+        return [start - start % CHUNK for start in super().cut(tensors, count)]
+
     def initial_state(self, x: Tensor, constant: bool) -> dict[str, Any]:
         error = x.new_zeros(len(x) + -len(x) % CHUNK, dtype=torch.float32)
         return super().initial_state(x, constant) | {"error": error}

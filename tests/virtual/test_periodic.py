@@ -127,9 +127,10 @@ def test_each_sends_the_traffic_that_it_is_given(comm, kind, traffic, options):
 
 
 @on_ranks
-def test_streamed_powersgd_keeps_to_its_traffic(comm):
+@pytest.mark.parametrize("kind", [PowerSGD, SparseLoCo])
+def test_a_streamed_method_keeps_to_its_traffic(comm, kind):
     model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128))
-    gossip = Gossip(model, algorithm=PowerSGD(), traffic=0.004, overlap=True)
+    gossip = Gossip(model, algorithm=kind(), traffic=0.004, overlap=True)
     for _ in range(60):
         gossip.step()
     gossip.finish()
