@@ -224,6 +224,19 @@ def test_a_newcomer_that_cannot_reach_a_member_names_its_address(new_job, monkey
     job.await_members(first)
 
 
+def test_a_newcomer_tries_again_if_a_member_was_out_of_reach_only_once(new_job, monkeypatch, caplog):
+    job = new_job(min_ranks=1, algorithm=LocalSGD(period=2))
+    (first,) = job.start(1)
+    dial = Network._dial_peer
+
+    def dial_after_a_failure(self, rank):
+        return dial(self, rank) if "it joins again" in caplog.text else asyncio.sleep(0)
+
+    monkeypatch.setattr(Network, "_dial_peer", dial_after_a_failure)
+    job.await_members(first, job.add(settings={"timeout": 4}))
+    assert "it cannot reach rank 0" in caplog.text
+
+
 @pytest.mark.parametrize("fault", ["another size", "no message of ours", "too much"])
 def test_a_peer_that_sends_what_no_rank_should_is_dropped(new_job, fault, caplog):
     job = new_job(algorithm=LocalSGD(period=1))

@@ -29,6 +29,7 @@ class Presence:
         self._attempt: Attempt | None = None
         self._was_in = ""
         self._has_trained = self._terminated = False
+        self._unreached: set[str] = set()  # the members' tokens
         #: A program that handles signals itself sets this, to tell whether one has asked it to stop.
         self.must_stop: Callable[[], object] = lambda: False
 
@@ -83,8 +84,10 @@ class Presence:
                 f"it cannot reach {places}, nor be reached from there; open a port on either machine, and "
                 f"name it in {OWN_ADDRESS}"
             )
-            if not self._has_trained:
+            # One failure proves little, since the member may have been frozen for a moment.
+            if not self._has_trained and any(each.token in self._unreached for each in strangers):
                 raise PeerTimeout(f"this rank cannot join the job: {reason}")
+            self._unreached.update(each.token for each in strangers)
         _log.warning(f"rank {member.rank} is out of the job, since {reason}; it joins again")
 
     def exit_too_late(self) -> NoReturn:
