@@ -89,7 +89,7 @@ def runners(network: str, suggested: dict[str, Any], with_slow_peers: bool) -> l
             *(sparseloco(0.005, 2, 8), powersgd(0.007, 2, 8)),
         ],
         "distant": [
-            *(ours(0.005, 4), ours(0.0025, 12)),
+            *(ours(0.005, 0), ours(0.005, 4)),
             *(diloco(0.004, 0), diloco(0.004, 16, 0.8), diloco(0.0025, 24, 0.8)),
             *(sparseloco(0.005, 8, 16), powersgd(0.0025, 16, 8)),
         ],
