@@ -40,6 +40,10 @@ def start(ranks, *arguments, ulfm=False, env=None, **popen):
 
 
 def mpirun(ranks, *arguments, timeout=240, **options):
-    with start(ranks, *arguments, **options) as job:
-        stdout, stderr = job.communicate(timeout=timeout)
+    """Open MPI 5.0 now and then crashes in its own handling of a death. Such a job gets a second try."""
+    for _ in range(2):
+        with start(ranks, *arguments, **options) as job:
+            stdout, stderr = job.communicate(timeout=timeout)
+        if "libmpi.so.40(ompi_errhandler_proc_failed_internal" not in (stderr or ""):
+            break
     return subprocess.CompletedProcess(job.args, job.returncode, stdout, stderr)

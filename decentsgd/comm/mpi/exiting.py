@@ -122,7 +122,8 @@ class ExitHandler:
             while not request.Test():
                 if time.monotonic() > deadline:
                     return False
-                roll.listen(exiting=True)
+                # A rank that will soon end the job itself must not make its peers end it as well.
+                roll.listen(exiting=patience == float("inf"))
                 time.sleep(0.005)
         except Exception as error:
             if is_revoked(error):
