@@ -32,7 +32,8 @@ def _matrices(layer: nn.Module) -> list[nn.Parameter]:
 
 
 def _unit(x: Tensor) -> Tensor:
-    return x.float() / x.float().norm().clamp(min=1e-12)
+    x = x.float()
+    return x / x.norm().clamp(min=1e-12)
 
 
 class Muon(torch.optim.Optimizer):

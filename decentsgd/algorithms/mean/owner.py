@@ -50,9 +50,8 @@ def outer_step(
         s, old, kept = (each[blocks].view(tiles.stop - tiles.start, -1) for each in (mean, momentum, new))
         length, r, a, remembers = numbers[:, tiles, None]
         kept.copy_(m := s.add(old, alpha=mu).mul_(remembers))
-        norm = (
-            s.add_(m, alpha=mu).norm(dim=1, keepdim=True).clamp_(min=_TINY**0.5)
-        )  # less may have underflowed
+        s.add_(m, alpha=mu)
+        norm = s.norm(dim=1, keepdim=True).clamp_(min=_TINY**0.5)  # less may have underflowed
         if not tile.evened:
             s.mul_(r.sqrt() * length / norm)
             continue

@@ -64,10 +64,7 @@ class Watch:
             return
         usage, channel = self._usage(), job.channel
         trains = job.learner.replica in job.dealer.trainers
-        rank = channel.job_ranks[channel.rank]
-        if self._gossip and channel.group.elastic:  # the channel then holds this process alone
-            rank = self._gossip.alive[self._gossip.shard[0]]
-        mine = _Seen(rank, trains, usage, usage.since(self._before), self._stats(usage))
+        mine = _Seen(job.members.name, trains, usage, usage.since(self._before), self._stats(usage))
         seen = condensed(channel, mine, lambda each: list(each.values()), what)
         if self._judges:
             self._overall = self._judge(seen, "usage")
