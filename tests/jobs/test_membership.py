@@ -3,6 +3,7 @@
 import asyncio
 import io
 import threading
+import time
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ import decentsgd
 from decentsgd.algorithms import DiLoCo, LocalSGD, Mean, Outer
 from decentsgd.comm.elastic import arbiter
 from decentsgd.comm.elastic.group import Alone
+from decentsgd.comm.elastic.member import Member
 from decentsgd.comm.elastic.network import Network, Settings
+from decentsgd.comm.elastic.presence import Presence
 from decentsgd.comm.group import COLLECTIVE_TAG, TAGS
 from meeting import Job, Point, new_model, until
 
@@ -99,6 +102,23 @@ def test_the_last_rank_trains_on_while_it_brings_a_newcomer_up_to_date(new_job):
     assert_one_job(first, newcomer)
     theirs, own = (models[rank, newcomer.history[0][0] - 1] for rank in (first, newcomer))
     assert (own - theirs).norm() < 0.2 * (models["copied"] - theirs).norm()
+
+
+def test_a_newcomer_waits_until_its_network_thread_has_taken_in_the_whole_view(new_job, monkeypatch):
+    """On a busy machine the program can get its turn just after the view has come."""
+    job = new_job(min_ranks=1, algorithm=Mean(period=2))
+    (first,), install, await_view = job.start(1), Member._install, Presence._await_view
+
+    def await_view_late(presence, attempt):
+        until(lambda: attempt.member.view)
+        await_view(presence, attempt)
+
+    monkeypatch.setattr(Member, "_install", lambda *arguments: (install(*arguments), time.sleep(0.3)))
+    monkeypatch.setattr(Presence, "_await_view", await_view_late)
+    newcomer = job.add()
+    job.await_members(first, newcomer)
+    job.finish(first, newcomer)
+    assert_one_job(first, newcomer)
 
 
 def test_a_newcomer_whose_giver_dies_asks_another(new_job):

@@ -21,18 +21,22 @@ _log = logging.getLogger("decentsgd")
 
 
 class Attempt(Network):
+    """Each method takes the network thread's lock, so none sees a view that is half installed."""
+
     #: Whether the program has been told to stop. It then waits neither for the meeting point nor to join.
     must_stop: Callable[[], object]
 
     def reaches(self, rank: int) -> bool:
-        return self.member.end is None and rank in self.member.heard
+        with self.changed:
+            return self.member.end is None and rank in self.member.heard
 
     def claim(self, rank: int, stream: int) -> int:
         """The number of the next message from this rank that nobody has asked for."""
-        if (peer := self.peers.get(rank)) is None:
-            return -1
-        peer.claimed[stream] += 1
-        return peer.claimed[stream] - 1
+        with self.changed:
+            if (peer := self.peers.get(rank)) is None:  # it is gone and forgotten, so nothing will come
+                return -1
+            peer.claimed[stream] += 1
+            return peer.claimed[stream] - 1
 
     def take(self, rank: int, stream: int, number: int) -> bytearray | None:
         """That message, if it has come. What a rank sent before it was lost still counts."""

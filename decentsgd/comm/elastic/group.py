@@ -125,8 +125,7 @@ class _Transfer(Transfer):
         elif message.outgoing:
             attempt.send(message.peer, stream, memoryview(bytes(_view(message.memory))))
         else:
-            with attempt.changed:
-                self._number = attempt.claim(message.peer, stream)
+            self._number = attempt.claim(message.peer, stream)
 
     def has_ended(self) -> bool:
         if self._open:

@@ -80,9 +80,10 @@ class Network:
 
     def send(self, rank: int, stream: int, data: memoryview) -> None:
         """The data must stay as it is."""
-        if rank in self.member.heard and (peer := self.peers.get(rank)):
-            peer.outbox.append((stream, data))
-            self.soon(peer.wake.set)
+        with self.changed:
+            if rank in self.member.heard and (peer := self.peers.get(rank)):
+                peer.outbox.append((stream, data))
+                self.soon(peer.wake.set)
 
     def leave(self, cause: str) -> None:
         with self.acting() as member:

@@ -115,19 +115,20 @@ class Presence:
             self._attempt.thread.join(_HASTE_S if in_haste else PATIENCE_S)
 
     def _await_view(self, attempt: Attempt) -> None:
-        member, said = attempt.member, 0
+        member, point, said = attempt.member, self._settings.point, 0
 
         def has_news() -> bool | None:
             return member.view is not None or member.end is not None or member.waiting != said or None
 
-        while member.view is None and member.end is None:
-            try:
-                attempt.until(has_news, list, "to start", PATIENCE_S / 2)
-            except PeerTimeout:
-                raise PeerTimeout(f"no job has started at {self._settings.point} within an hour") from None
-            if (missing := self._settings.min_ranks - member.waiting) > 0 and member.waiting != said:
-                _log.warning(f"waiting at {self._settings.point} for {counted(missing, 'more rank')}")
-            said = member.waiting
+        with attempt.changed:
+            while member.view is None and member.end is None:
+                try:
+                    attempt.until(has_news, list, "to start", PATIENCE_S / 2)
+                except PeerTimeout:
+                    raise PeerTimeout(f"no job has started at {point} within an hour") from None
+                if (missing := self._settings.min_ranks - member.waiting) > 0 and member.waiting != said:
+                    _log.warning(f"waiting at {point} for {counted(missing, 'more rank')}")
+                said = member.waiting
 
     def _on_sigterm(self, number: int, frame: object) -> None:
         """The others go on at once. This rank ends its step alone, so that its state is whole."""
