@@ -128,13 +128,14 @@ def _bare(path: str, head: bytes, size: int, given: int | None) -> TokenFile:
 def _apparent_width(head: bytes) -> int | None:
     """Read as 16-bit numbers, wide tokens alternate with tiny ones, and 2-byte ones have small high bytes.
 
-    Only 1-byte tokens can go on for long without a zero byte.
+    Only 1-byte tokens can go on for long without a zero byte, or have large high bytes in a small alphabet.
     """
     if len(head) < 256 or not any(head):
         return None
     halves = np.frombuffer(head, "<u2", len(head) // 8 * 4)
     if not halves[1::4].any() or (halves[1::2].max() < LARGEST_VOCABULARY >> 16 and halves.max() > 255):
         return 4 if halves[2::4].any() else 8
-    if len(head) >= 4096 and 0 not in head:
+    small_high_bytes = (halves >> 8).mean() < 0.8 * (halves & 255).mean()
+    if len(head) >= 4096 and (0 not in head or (len(set(head)) < 224 and not small_high_bytes)):
         return 1
-    return 2 if (halves >> 8).mean() < 0.8 * (halves & 255).mean() else None
+    return 2 if small_high_bytes else None

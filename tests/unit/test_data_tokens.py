@@ -104,6 +104,7 @@ def test_nanogpts_meta_gives_the_vocabulary_without_running(tmp_path, protocol):
         (bare(RANDOM), {"width": 4}, "token_bytes=2"),
         (bare(RANDOM), {"width": 1}, "token_bytes=2"),
         (b"Some text. " * 500, {}, "token_bytes=1"),
+        (bare(RANDOM % 65, "u1"), {}, "token_bytes=1"),
         (bare(RANDOM)[:-1], {}, "no whole number of 2-byte tokens"),
         (
             bare([*range(500), 777]),
