@@ -203,6 +203,7 @@ class Membership:
         engine, attempt = self._engine, self._attempt
         entries = attempt.member.entries.values()
         wanted = [e.rank for e in entries if e.giver == self.rank and e.rank not in engine.members]
+        attempt.drop_stalled(wanted, self._lane.timeout)
         givings = {}
         for rank in filter(attempt.reaches, wanted):
             if rank not in self._givings:

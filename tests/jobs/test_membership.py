@@ -11,6 +11,7 @@ import torch
 import decentsgd
 from decentsgd.algorithms import DiLoCo, LocalSGD, Mean, Outer
 from decentsgd.comm.elastic import arbiter
+from decentsgd.comm.elastic.attempt import Attempt
 from decentsgd.comm.elastic.group import Alone
 from decentsgd.comm.elastic.member import Member
 from decentsgd.comm.elastic.network import Network, Settings
@@ -149,6 +150,24 @@ def test_a_rank_that_takes_no_more_steps_is_dropped_and_comes_back_as_a_newcomer
     assert "rank 0 stopped taking steps; training goes on" in caplog.text
     first.history = [each for each in first.history if each[1] == (1, 2)]
     assert_one_job(first, second)
+
+
+def test_a_job_starts_without_a_rank_whose_program_sticks_while_it_fetches(new_job, monkeypatch, caplog):
+    job, woken, drop = new_job(algorithm=Mean(period=2)), threading.Event(), Attempt.drop_stalled
+    first = job.add()
+    until(job.point.rows)
+
+    def stick(step):
+        with monkeypatch.context() as patch:  # a short timeout of Gossip's would also limit silence
+            patch.setattr(Attempt, "drop_stalled", lambda self, ranks, timeout: drop(self, ranks, 1))
+            woken.wait()
+
+    second = job.add(while_fetching=stick)
+    job.await_members(first)
+    woken.set()
+    job.await_members(first, second)
+    job.finish(first, second)
+    assert "rank 1 is out of the job, since it stopped taking steps" in caplog.text
 
 
 def test_ranks_that_differ_are_refused_and_the_job_does_not_notice(new_job):

@@ -21,7 +21,7 @@ _log = logging.getLogger("decentsgd")
 
 
 class Attempt(Network):
-    """Each method takes the network thread's lock, so none sees a view that is half installed."""
+    """A view and its peers are read under the network thread's lock, or they may be half installed."""
 
     #: Whether the program has been told to stop. It then waits neither for the meeting point nor to join.
     must_stop: Callable[[], object]
@@ -53,13 +53,16 @@ class Attempt(Network):
                 if self.peers[rank].link is None:
                     del self.peers[rank]
 
+    def drop_stalled(self, ranks: Iterable[int], timeout: float) -> None:
+        """Give up on those of the ranks whose programs have not called the library for `timeout`."""
+        for rank in [rank for rank in ranks if self.member.idle.get(rank, 0) > timeout]:
+            with self.acting() as member:
+                member.lose(rank, STALLED)
+
     def until(
         self, result: Callable[[], T | None], awaited: Callable[[], list[int]], what: str, timeout: float
     ) -> T:
-        """Wait until `result()` is not None, and return it.
-
-        After `timeout`, it drops those `awaited()` ranks that have not called the library for as long.
-        """
+        """Wait until `result()` is not None, and return it. After `timeout`, stalled ranks are dropped."""
         start, warned = time.monotonic(), False
         with self.changed:
             while (found := result()) is None:
@@ -75,9 +78,7 @@ class Attempt(Network):
                         warned = True
                         _log.warning(f"waiting for the meeting point at {point} ({self.trouble})")
                 elif now - start > timeout:
-                    for rank in [rank for rank in awaited() if member.idle.get(rank, 0) > timeout]:
-                        with self.acting():
-                            member.lose(rank, STALLED)
+                    self.drop_stalled(awaited(), timeout)
                     unsettled = warned or member.lost or member.halted
                     if now - start > max(2 * timeout + _SETTLING_S, PATIENCE_S * bool(unsettled)):
                         raise PeerTimeout(timeout_message(member.rank, round(now - start), awaited(), what))

@@ -77,7 +77,8 @@ class Presence:
         if member.end.kind == m.FINISHED:
             self.exit_too_late()
         reason = member.end.reason if member.end.kind == m.DROPPED else "the rank that served it has gone"
-        strangers = [member.entries[rank] for rank in member.lost if not attempt.peers[rank].answered]
+        with attempt.changed:
+            strangers = [member.entries[rank] for rank in member.lost if not attempt.peers[rank].answered]
         if strangers and reason.endswith(m.CUT_OFF):
             places = listed(f"rank {each.rank} at {Address(each.host, each.port)}" for each in strangers)
             reason = (
