@@ -136,10 +136,11 @@ class Rank:
 
     def kill(self):
         """It hangs up on all without a word."""
-        self._killed = True
         if self.gossip is not None:
             with self.attempt.acting() as member:
                 member.hear_point(messages.Dismissal(messages.REFUSED, "it was killed"))
+        self._killed = True  # not sooner, or it might begin its final average as a member
+        if self.gossip is not None:
             self.wait()
 
     def wait(self):

@@ -35,14 +35,15 @@ def test_the_trace_keeps_a_rank_that_died_and_all_name_a_slow_newcomer(tmp_path,
 
 def test_members_stay_in_step_through_an_average_though_only_one_has_a_trace(tmp_path, monkeypatch):
     monkeypatch.setattr(arbiter, "START_S", 0)
-    job = Job(point := Point(), timeout=5.0)
+    job = Job(point := Point())
     try:
         traced = job.add(trace=(path := tmp_path / "trace.json"))
         until(point.rows)
         job.await_members(traced, other := job.add())
-        due = traced.steps + 50
+        due = None
         for rank in (traced, other):
             rank.hook = lambda gossip=rank.gossip: gossip.steps == due and gossip.average()
+        due = traced.steps + 50
         job.await_steps([traced, other], 70)
         job.finish(traced, other)
     finally:

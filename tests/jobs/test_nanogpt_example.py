@@ -20,6 +20,7 @@ def machine(log, flags):
     os.environ |= {"DECENTSGD_SECRET": SECRET.decode(), "CUDA_VISIBLE_DEVICES": ""}
     sys.argv, sys.stdout = ["nanogpt.py", *flags.split()], open(log, "w", buffering=1)  # noqa: SIM115
     torch.set_num_threads(1)
+    torch.manual_seed(0)
     runpy.run_path(str(ROOT / "examples/nanogpt.py"), run_name="__main__")
 
 

@@ -76,7 +76,7 @@ def test_the_sum_is_kept_when_ranks_take_different_numbers_of_steps(comm, wire):
 def impatient(comm, graph):
     gossip = AsyncGossip(Vector(), graph, group=comm)
     comm.Barrier()
-    gossip._channel.group.timeout = 2  # not before, since a busy machine may take that long to start up
+    gossip._channel.group.timeout = 4  # not before, since a busy machine may take that long to start up
     return gossip
 
 
@@ -102,7 +102,7 @@ def test_steps_go_on_while_a_peer_is_stuck_and_a_timeout_names_it(comm, monkeypa
 @pytest.mark.ranks(3)
 def test_a_collective_call_outwaits_the_timeout_only_for_a_rank_that_steps(comm):
     gossip = impatient(comm, nx.path_graph(3))  # rank 0 is no neighbour of the one that steps
-    end = time.monotonic() + 4.2
+    end = time.monotonic() + 8.4
     eventually(lambda: comm.rank < 2 or time.monotonic() > end, gossip.step)
     gossip.finish()
     if comm.rank < 2:

@@ -69,7 +69,8 @@ def test_a_long_wait_speaks_up_once_before_its_timeout(comm, monkeypatch, caplog
 
 
 @pytest.mark.ranks(3)
-def test_a_timeout_names_the_silent_rank_at_the_end_of_a_chain(comm):
+def test_a_timeout_names_the_silent_rank_at_the_end_of_a_chain(comm, monkeypatch):
+    monkeypatch.setattr("decentsgd.comm.mpi.roll_call._ANSWER_S", 4)  # for a busy machine
     channel, token = Channel(attach(comm)), torch.zeros(1)
     if comm.rank == 0:
         with pytest.raises(

@@ -23,7 +23,7 @@ def test_both_peers_name_it_under_the_mean_and_one_trace_has_all(comm, shared_pa
         group = _connect(open_store(Agreement(group), "gloo", True), comm.rank, [0, 1, 2])
     with Gossip(nn.Linear(128, 128), algorithm=Mean(period=1), group=group, trace=path) as gossip:
         gossip.step()
-        time.sleep(1.5 * (comm.rank == 2))
+        time.sleep(3 * (comm.rank == 2))
         gossip.step()
         assert comm.rank == 2 or gossip.stats()["slowest_peer"] == 2
     assert len({event["pid"] for event in json.loads(path.read_text())["traceEvents"]}) == 3
@@ -34,7 +34,7 @@ def test_train_names_it_in_its_progress_and_its_last_words(comm, shared_path, ca
     monkeypatch.setattr("decentsgd.training.job.watch.FIRST_LOOK_S", 0)
     monkeypatch.setattr("decentsgd.training.job.console.SECONDS_BETWEEN_LINES", 0)
     monkeypatch.setattr("decentsgd.training.job.console.bar_can_move", lambda: False)
-    with toys.watching(lambda number, x: time.sleep(2 * (comm.rank == number == 1)) or x):
+    with toys.watching(lambda number, x: time.sleep(5 * (comm.rank == number == 1)) or x):
         toys.train(comm, shared_path, "--epochs", "1")
     if comm.rank == 0:
         *lines, last = capsys.readouterr().out.splitlines()

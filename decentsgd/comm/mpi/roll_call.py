@@ -57,8 +57,8 @@ class RollCall:
         self.call(others)
         deadline = time.monotonic() + _ANSWER_S
         while time.monotonic() < deadline:
-            self.listen()
             time.sleep(0.005)
+            self.listen()
         return sorted(others - self._waiting)
 
     def _send(self, rank: int, tag: int) -> None:
